@@ -1,0 +1,5 @@
+"""Rules as batched tensors, and the TorchRL env that advances them."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
