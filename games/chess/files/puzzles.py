@@ -1,0 +1,74 @@
+"""Puzzles, from a row of the Lichess database or a line of an EPD test suite."""
+
+import re
+from dataclasses import dataclass
+
+import chess
+
+from llmenv.games.chess.fen import parse_fen
+from llmenv.games.chess.files.epd import parse_epd
+from llmenv.games.chess.files.movetext import parse_move, play
+from llmenv.games.errors import InputError
+from llmenv.games.files.tables import Row, cell
+from llmenv.games.quoting import quote
+from llmenv.games.record import Record
+
+
+@dataclass(frozen=True)
+class Puzzle:
+    """A position with the solver to move. It has a `solution`, or else `best` or `avoid` moves, in UCI."""
+
+    id: str
+    position: Record
+    solution: tuple[str, ...] = ()
+    """The whole line: the solver's move, the opponent's reply, and so on."""
+    best: frozenset[str] = frozenset()
+    """The moves of which any one solves it."""
+    avoid: frozenset[str] = frozenset()
+    """The moves that fail it."""
+    rating: int | None = None
+    themes: tuple[str, ...] = ()
+
+
+def parse_lichess_puzzle(line: int, row: Row) -> Puzzle:
+    """A puzzle whose first listed move is the opponent's."""
+    board = parse_fen(cell(row, "fen"))
+    start = board.fen()
+    moves = [move.uci() for move in play(board, _words(cell(row, "moves")))]
+    if len(moves) < 2:
+        raise InputError("a puzzle needs the opponent's move and at least one move after it")
+    return Puzzle(
+        id=cell(row, "puzzleid") or cell(row, "id") or f"line {line}",
+        position=Record(start, (moves[0],)),
+        solution=tuple(moves[1:]),
+        rating=_rating(cell(row, "rating")),
+        themes=tuple(_words(cell(row, "themes"))),
+    )
+
+
+def parse_epd_puzzle(line: int, text: str) -> Puzzle:
+    """A puzzle with best moves (`bm`), moves to avoid (`am`), or both."""
+    board, operations = parse_epd(text)
+    best, avoid = (_alternatives(board, operations.get(name, "")) for name in ("bm", "am"))
+    if not best and not avoid:
+        raise InputError("the position has no 'bm' or 'am' move")
+    return Puzzle(operations.get("id") or f"line {line}", Record(board.fen()), best=best, avoid=avoid)
+
+
+def _alternatives(board: chess.Board, text: str) -> frozenset[str]:
+    return frozenset(move.uci() for word in _words(text) if (move := parse_move(board, word)))
+
+
+def _words(text: str) -> list[str]:
+    """The items of a list, whether spaced or written as `['a', 'b']`."""
+    return re.findall(r"""[^\s,\[\]'"]+""", text)
+
+
+def _rating(text: str) -> int | None:
+    if text.lower() in ("", "-", "na", "n/a", "nan", "null", "none"):
+        return None
+    # No rating has three decimals or is below ten, so `1.830` and `1,830` can only be thousands.
+    match = re.fullmatch(r"\+?(\d[\s,.'’]\d{3}|\d{1,4})(?:[.,]\d+)?", text)
+    if not match:
+        raise InputError(f"the rating {quote(text)} is not a number")
+    return int(re.sub(r"\D", "", match[1]))

@@ -1,0 +1,1 @@
+"""Streaming text, tables and JSON Lines from files as people really save them."""

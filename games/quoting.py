@@ -1,0 +1,11 @@
+"""Showing outside text in a message."""
+
+
+def printable(text: str) -> str:
+    """The text on one line, with control characters escaped so that a terminal cannot obey them."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def quote(text: str, width: int = 40) -> str:
+    """The start of the text, printable and in quotes."""
+    return f"'{printable(text[:width])}{'…' if len(text) > width else ''}'"
