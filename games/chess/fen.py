@@ -4,6 +4,7 @@ import re
 
 import chess
 
+from llmenv.games.chess.spelling import plain
 from llmenv.games.errors import InputError
 from llmenv.games.quoting import quote
 
@@ -27,7 +28,7 @@ def parse_fen(text: str) -> chess.Board:
     game could reach. Castling rights and an en passant square that the pieces contradict are dropped.
     """
     try:
-        return _parse(text.split())
+        return _parse(plain(text).split())
     except ValueError as error:
         cause = re.sub(r"(?: in| of)?(?: fen)?: ['\"].*", "", str(error))  # python-chess repeats the FEN.
         raise InputError(f"bad FEN {quote(text.strip(), 100)}: {cause}") from None

@@ -48,6 +48,11 @@ class Skips:
             lines.append(f"and {self.count - len(self.first):,} more")
         return "\n  ".join(lines)
 
+    def warn(self) -> None:
+        """Issue the summary as a warning, if anything was skipped."""
+        if self.count:
+            warnings.warn(self.summary(), stacklevel=3)
+
 
 def parse_each(
     file: str,
@@ -77,8 +82,8 @@ def parse_each(
                 found = True
                 yield parsed
     finally:  # A caller that stops early has lost records too.
-        if skips is None and found and report.count:
-            warnings.warn(report.summary(), stacklevel=3)
+        if skips is None and found:
+            report.warn()
     if not found:
         detail = f"; line {first_bad.line}: {first_bad.cause}" if first_bad else ""
         raise InputError(f"{file}: no usable {noun}{detail}")

@@ -44,6 +44,8 @@ def open_table(
     A header is a line with one of `names`. For a file with no header, `name_columns` is shown a line's
     cells, and returns names for them if it knows them for a row.
     """
+    if re.match(r"\s*\[\s*\{", "".join(text.head)):
+        raise InputError(f"{text.name}: this is one JSON array; write one object a line (JSON Lines)")
     keys = set(map(column_key, names))
     objects = [row for line in text.head if isinstance(row := _json_object(line), dict)]
     for index, line in enumerate(text.head):
@@ -77,7 +79,7 @@ def _json_object(line: str) -> Row | InputError:
 
 def _json_rows(text: Text, start: int) -> Rows:
     for number, line in text.lines(start):
-        if line.strip() and not line.lstrip().startswith(("#", "//")):
+        if line.strip() and not line.lstrip().startswith(("#", "//", "```")):
             row = _json_object(line)
             yield number, {column_key(k): v for k, v in row.items()} if isinstance(row, dict) else row
 
@@ -95,12 +97,16 @@ def _delimited_rows(
     for number, cells in _split_rows(lines, separator):
         if isinstance(cells, InputError):
             yield number, cells
-        elif not any(cells) or cells == columns or (cells[0].startswith("#") and len(cells) < len(keys)):
+        elif (
+            not any(cells)
+            or cells == columns
+            or (cells[0].startswith(("#", "```")) and len(cells) < len(keys))
+        ):
             continue
         elif header and any(cells[len(keys) :]):
             yield number, InputError(f"the row has {len(cells)} fields, but the header has {len(keys)}")
         else:
-            yield number, dict(zip(keys, cells, strict=False))
+            yield number, dict.fromkeys(keys, "") | dict(zip(keys, cells, strict=False))
 
 
 def _split_rows(

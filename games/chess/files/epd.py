@@ -10,6 +10,7 @@ from llmenv.games.errors import InputError
 from llmenv.games.files.text import MAX_RECORD, TOO_LONG
 
 _POSITION = re.compile(r"[^\s;,]+(?:\s+[^\s;,]+){0,3}(?:\s+-?\d+(?![^\s;,])){0,2}")
+_QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 _OPERATION = re.compile(r'([A-Za-z]\w*+)((?:"[^"]*+"|[^;])*+)')
 
 
@@ -18,14 +19,14 @@ def position_lines(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str 
     for number, line in lines:
         if len(line) > MAX_RECORD:
             yield number, InputError(TOO_LONG)
-        elif (line := unquote(line)) and not line.startswith(("#", "%", ";", "//")):
+        elif (line := unquote(line)) and not line.startswith(("#", "%", ";", "//", "```")):
             yield number, line
 
 
 def unquote(line: str) -> str:
-    """A line without the quotes that a spreadsheet puts around it."""
-    line = line.strip()
-    return line[1:-1].replace('""', '"') if line.startswith('"') and line.endswith('"') else line
+    """The line, or its first cell if a spreadsheet has put that in quotes."""
+    quoted = _QUOTED.match(line := line.strip())
+    return quoted[1].replace('""', '"') if quoted else line
 
 
 def parse_epd(line: str) -> tuple[chess.Board, dict[str, str]]:

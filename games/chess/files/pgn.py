@@ -133,7 +133,7 @@ class _Scanner:
         if self.in_comment and line.startswith('[Event "'):
             self.finish()  # A brace left open must not swallow the games after it.
         if not self.in_comment:
-            if not line or line.startswith(("%", "#")):
+            if not line or line.startswith(("%", "#", "```")):
                 return
             if self.draft.words and not (self.draft.headers or self.draft.depth) and _FIRST_MOVE.match(line):
                 self.finish()  # Games with neither tags nor results, one after another.

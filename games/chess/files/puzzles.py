@@ -67,8 +67,8 @@ def _words(text: str) -> list[str]:
 def _rating(text: str) -> int | None:
     if text.lower() in ("", "-", "na", "n/a", "nan", "null", "none"):
         return None
-    # No rating has three decimals or is below ten, so `1.830` and `1,830` can only be thousands.
-    match = re.fullmatch(r"\+?(\d[\s,.'’]\d{3}|\d{1,4})(?:[.,]\d+)?", text)
-    if not match:
+    # No rating is below ten, so `1.830` and `1,830` can only be thousands.
+    number = re.sub(r"^(\d)[\s,.'’](?=\d{3}(?![\deE]))", r"\1", text).replace(",", ".")
+    if not re.fullmatch(r"\+?\d{1,4}(\.\d+)?([eE]\+?0?\d)?", number):
         raise InputError(f"the rating {quote(text)} is not a number")
-    return int(re.sub(r"\D", "", match[1]))
+    return round(float(number))

@@ -87,10 +87,10 @@ def _games(text: Text, start: int, skips: Skips | None) -> Iterator[Game]:
 
 
 def _table(text: Text, start: int | None) -> Table | None:
-    if start is not None and resembles_pgn(text.head[start]):
-        # Only a header above the first game makes a table: a comment inside a game may resemble one.
-        titles = dataclasses.replace(text, head=text.head[:start])
-        if not open_table(titles, _POSITION_COLUMNS, _name_columns):
+    if start is not None:
+        # A table cannot start below the first record: a comment further down may resemble a header.
+        end = start if resembles_pgn(text.head[start]) else start + 1
+        if not open_table(dataclasses.replace(text, head=text.head[:end]), _POSITION_COLUMNS, _name_columns):
             return None
     return open_table(text, _POSITION_COLUMNS, _name_columns)
 
@@ -99,6 +99,8 @@ def _name_columns(cells: list[str]) -> list[str] | None:
     """Names for the cells of a row with no header, if it is a puzzle, an opening or a labelled FEN."""
     for index, value in enumerate(cells):
         before = [""] * index
+        if resembles_fen(value) and index == 1 and len(cells) >= len(_LICHESS_COLUMNS):
+            return _LICHESS_COLUMNS
         if resembles_fen(value) and _UCI_LINE.match("".join(cells[index + 1 : index + 2])):
             return _LICHESS_COLUMNS if index == 1 else before + _LICHESS_COLUMNS[1:]
         if resembles_fen(value):

@@ -1,0 +1,227 @@
+"""Finding the move that a reply commits to.
+
+The search goes from the plainest sign of commitment to the faintest, and stops at the first that it finds.
+It never asks which candidate is legal: that would credit a model with moves that it only thought about.
+Every pattern is bounded or possessive, so the time is linear in the reply's length.
+"""
+
+import re
+
+import chess
+
+from llmenv.games.chess.replies.continuation import WORD, Line, leading_line, next_move
+from llmenv.games.chess.replies.doubt import SECOND_THOUGHT, doubted_after, doubted_before
+from llmenv.games.chess.spelling import parse_spelling
+
+Found = list[tuple[int, str]]
+"""Words, each with its place in the reply."""
+
+_SHORT = 300
+"""A move with no label counts only in a reply this short, or in bold this near to either end."""
+
+_THINKING = r"(?:think|thinking|reasoning|thought|analysis)"
+_THOUGHT_END = re.compile(rf"</{_THINKING}>", re.IGNORECASE)
+_THOUGHT_START = re.compile(rf"<{_THINKING}>", re.IGNORECASE)
+_ANSWER = r"(?:(?:final|best|my|next|chosen|uci|san)[_ -]?)?(?:answer|move)"
+_TAG = re.compile(rf"<{_ANSWER}>|\[{_ANSWER}\]|\\boxed\{{(?:\\\w{{1,12}}\{{)?", re.IGNORECASE)
+_TAG_END = re.compile(rf"</\w|\[/\w|(?<=\S)\}}(?!\s*+\d)|<{_ANSWER}>", re.IGNORECASE)
+_FENCE_LANGUAGE = re.compile(r"(?:[a-z]{2,12}|UCI|SAN|PGN)[ \t]*+\n(?=\s*+\S)")
+
+_NOTES = r"""
+    (?: \ (?: here | now | for\ (?:white|black) | \(?in\ \w++(?:\ \w++)?\)? | \(\w++\) ) ){0,2}"""
+_FINAL = re.compile(
+    rf"""
+      \bfinal\ (?:answer|move|choice|decision) {_NOTES} (?: [*_]*+\ ?: | \ is\b | [*_\ ]*+(?=\n) )
+    | ["']{_ANSWER}["']\ ?:
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+_CLAIM = re.compile(
+    rf"""
+      \b (?: (?:my|best|correct|strongest|chosen|next|the)\ (?:\w++\ )?(?:move|choice)
+           | (?:\w++\ )?move(?=[*_]*+:) | answer )
+      {_NOTES} (?: [*_]*+\ ?: | \ (?:is|would\ be|will\ be|should\ be)\b (?:\ to\ play)? )
+    | \b (?: I | we | let['’]s | white | black )
+      (?: ['’]ll | ['’]d | \ will | \ would | \ should | (?:['’]m|\ am)\ going\ to )?
+      \ (?: plays? | chooses? | pick | select | recommend | suggest | move | (?:go|respond)\ (?:with|for) )\b
+      (?:\ the\ move)?
+    | \bbestmove\b | \byour\ move\*
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+_NO_CLAIM = re.compile(r"candidate|alternative|possible|other|last|previous|worst|illegal|bad", re.IGNORECASE)
+_COLOUR_CODE = re.compile(r"\x1b\[[\d;]*+m|\x00")
+_FILLER = re.compile(r"""\A(?:[\s:*_`"'“”‘’(\[<>$]|-\ )++""")
+_EMPHASIS = re.compile(rf"(?:\*\*|__|`)(?:\d{{0,4}}[.…]{{1,3}}\ ?)?(?P<word>{WORD})[!.]{{0,2}}(?:\*\*|__|`)")
+_WORD = re.compile(rf"(?P<word>{WORD})")
+
+_LIST_ITEM = re.compile(r"\n\W{0,4}2[.)]")
+_SQUARE_BEFORE = re.compile(
+    r"\b(?:to|on|from|at|the|of|takes|captures|knight|bishop|rook|queen|king)\W+$", re.I
+)
+
+
+def committed_word(board: chess.Board, reply: str, markers: tuple[str, str] | None = None) -> str:
+    """The word that the reply gives as its move, which may not be a move at all; empty if there is none."""
+    visible = _THOUGHT_END.split(_COLOUR_CODE.sub("", reply))[-1]
+    visible, *unfinished = _THOUGHT_START.split(visible, maxsplit=1)
+    # Models forget to close their reasoning before they answer, but a tag there still counts.
+    for text in (visible, *unfinished):
+        marked = _between(text, markers) if markers else None
+        if marked is None:
+            marked = _tagged(text)
+        if marked is not None:
+            return _untagged(board, marked)
+    return _untagged(board, visible)
+
+
+def _between(text: str, markers: tuple[str, str]) -> str | None:
+    """The last marked text. The closing marker may be missing, since servers cut stop strings off."""
+    before, after = markers[0].strip(), markers[1].strip()
+    if not before:
+        return text.partition(after)[0] if after and after in text else None
+    parts = text.split(before)
+    if len(parts) == 1:
+        return None
+    if before == after:
+        return parts[-2] if len(parts) % 2 else parts[-1]
+    return parts[-1].partition(after)[0] if after else parts[-1]
+
+
+def _tagged(text: str) -> str | None:
+    contents = [_TAG_END.split(part, maxsplit=1)[0] for part in _TAG.split(text)[1:]]
+    return next((content for content in reversed(contents) if content.strip()), None)
+
+
+def _untagged(board: chess.Board, text: str) -> str:
+    text = text.strip()
+    if parse_spelling(text):
+        return text
+    fenced_words, fenced_lines = _fenced(board, text)
+    claims = sorted(_labelled(board, text, _CLAIM) + fenced_lines)
+    corrections = [(at, word) for at, word in claims if SECOND_THOUGHT.search(text[max(0, at - 80) : at])]
+    if firm := fenced_words + _labelled(board, text, _FINAL):
+        return max(firm + corrections)[1]
+    if word := _last_line(text):
+        return word
+    if not corrections and (word := _first_line(board, text)):
+        return word
+    if claims:
+        at, word = claims[-1]
+        return "" if SECOND_THOUGHT.search(text, at) else word
+    if (word := _opening_words(board, text)) is not None:
+        return word
+    return _only_move(board, text)
+
+
+def _fenced(board: chess.Board, text: str) -> tuple[Found, Found]:
+    """The code fences that hold one word, and those that hold a line of play rather than a diagram."""
+    words, lines, at = [], [], 0
+    parts = text.split("```")
+    for index, part in enumerate(parts):
+        if index % 2:
+            language = _FENCE_LANGUAGE.match(part)
+            content = part[language.end() if language else 0 :].strip()
+            line = leading_line(content)
+            if len(line.words) == 1 and not doubted_after(content, line.end) and not _is_list(content, line):
+                words.append((at, line.words[0]))
+            elif len(line.words) > 1 and line.plies[-1] is not None and (word := next_move(board, line)):
+                lines.append((at, word))
+            elif index + 1 < len(parts) and len(content) <= 12 and len(content.split()) == 1:
+                words.append((at, content))
+        at += len(part) + 3
+    return words, lines
+
+
+def _labelled(board: chess.Board, text: str, label: re.Pattern[str]) -> Found:
+    """Where each label that leads to an answer ends, and the word after it."""
+    found = []
+    matches = list(label.finditer(text))
+    for match, following in zip(matches, [*matches[1:], None], strict=False):
+        if chess.COLOR_NAMES[not board.turn] in match[0].lower() or _NO_CLAIM.search(match[0]):
+            continue
+        if label is _CLAIM and doubted_before(board, text, match.start(), labelled=True):
+            continue
+        rest = _FILLER.sub("", text[match.end() : following.start() if following else None])
+        line = leading_line(rest)
+        if line.words and not _is_list(rest, line):
+            if not doubted_after(rest, line.end):
+                found.append((match.end(), next_move(board, line)))
+            elif label is _FINAL:
+                found.append((match.end(), ""))
+        elif label is _FINAL and len(words := rest.split(maxsplit=1)) == 1:
+            found.append((match.end(), words[0].strip("*_\"'.,}")))
+    return found
+
+
+def _last_line(text: str) -> str | None:
+    """A move alone on the last line, unless it ends a list or a game."""
+    *before, last = [line for line in text.splitlines() if line.strip()] or [""]
+    word = last.strip(" \t*_`.")
+    if before and parse_spelling(word) and not last.startswith("* "):
+        previous = before[-1].strip(" \t*_`-")
+        if leading_line(previous).end < len(previous) - 1 and not re.search(r"\b\d+\.+$", previous[-8:]):
+            return word
+    return None
+
+
+def _first_line(board: chess.Board, text: str) -> str | None:
+    """The move in a first line that holds only moves."""
+    line = leading_line(text)
+    if not line.words or text[line.end :].partition("\n")[0].strip(" *_`.!"):
+        return None
+    return next_move(board, line)
+
+
+def _opening_words(board: chess.Board, text: str) -> str | None:
+    """The move that the reply starts with, perhaps after a line such as `The game continues:`."""
+    introduction, colon, rest = text.partition(":")
+    if colon and len(introduction) < 100 and not leading_line(introduction).words:
+        line = leading_line(rest)
+        if (
+            len(line.words) < 2
+            or line.plies[0] is None
+            or doubted_before(board, text, len(introduction), labelled=True)
+        ):
+            return None
+        text = rest
+    line = leading_line(text)
+    if not line.words:
+        return None
+    if _is_list(text, line) or doubted_after(text, line.end) or SECOND_THOUGHT.search(text, line.end):
+        return None
+    return next_move(board, line)
+
+
+def _only_move(board: chess.Board, text: str) -> str:
+    """The one move that is put in bold, or else the one move in a short reply."""
+    bold = [match for match in _EMPHASIS.finditer(text) if _names_move(text, match)]
+    candidates = [match for match in bold if not _doubted(board, text, match)]
+    if not bold and len(text) <= _SHORT:
+        candidates = [match for match in _WORD.finditer(text) if _names_move(text, match)]
+    if len({match["word"] for match in candidates}) == 1:
+        last = candidates[-1]
+        buried = _SHORT < last.end() < len(text) - _SHORT
+        withdrawn = _doubted(board, text, last) or SECOND_THOUGHT.search(text, last.end())
+        return "" if buried or withdrawn else last["word"]
+    return text if len(text.split(maxsplit=1)) == 1 and len(text) <= 40 else ""
+
+
+def _names_move(text: str, match: re.Match[str]) -> bool:
+    """Whether a word is a move, and not the square in `the knight on f3`."""
+    word, start = match["word"], match.start("word")
+    square = len(word) == 2 and _SQUARE_BEFORE.search(text[max(0, start - 16) : start])
+    return not square and parse_spelling(word) is not None
+
+
+def _doubted(board: chess.Board, text: str, match: re.Match[str]) -> bool:
+    return doubted_before(board, text, match.start("word")) or doubted_after(text, match.end("word"))
+
+
+def _is_list(text: str, line: Line) -> bool:
+    """Whether the text opens a list of candidates, numbered or with commas, rather than a line of play."""
+    if len(line.words) > 1:
+        return False
+    if text.startswith(",", line.end):
+        return bool(leading_line(text[line.end + 1 : line.end + 20]).words)
+    return line.plies == [0] and _LIST_ITEM.search(text, line.end) is not None

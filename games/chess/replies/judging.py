@@ -1,0 +1,20 @@
+"""Find the move that a reply commits to, then judge that move."""
+
+import chess
+
+from llmenv.games.chess.fen import parse_fen
+from llmenv.games.chess.replies.commitment import committed_word
+from llmenv.games.chess.replies.verdicts import Verdict, judge_move, malformed
+
+
+def judge(board_or_fen: chess.Board | str, reply: str, *, markers: tuple[str, str] | None = None) -> Verdict:
+    """Judge the move that a reply commits to. A move that it only mentions never counts.
+
+    `markers` are the texts before and after the move, as `("I choose ", "!")`. They outrank every other
+    sign of commitment. A bad FEN raises `InputError`; no reply does.
+    """
+    board = parse_fen(board_or_fen) if isinstance(board_or_fen, str) else board_or_fen
+    word = committed_word(board, reply, markers)
+    if not word and reply.strip():
+        return malformed("", "The reply does not commit to one move.")
+    return judge_move(board, word)
