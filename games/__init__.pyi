@@ -1,0 +1,12 @@
+from .env import GameEnv as GameEnv
+from .game import Ending as Ending
+from .game import Game as Game
+from .games import Games as Games
+from .games import Player as Player
+from .record import Record as Record
+from .starts import Starts as Starts
+from .state import State as State
+from .styles import Grid as Grid
+from .styles import Notation as Notation
+from .styles import Template as Template
+from .styles import Transcript as Transcript

@@ -142,6 +142,4 @@ def _find_column(file: str, table: Table, role: str, given: str | None, usual: t
         if matches:
             return matches[0]
     found = ", ".join(map(quote, table.columns[:20]))
-    raise InputError(
-        f"{file}: no {quote(given or role)} column among {found}; choose one with --{role}-column"
-    )
+    raise InputError(f"{file}: no {quote(given or role)} column among {found}; choose one with --{role}-column")

@@ -64,9 +64,7 @@ def parse_spelling(word: str) -> Castling | Spelled | None:
         file = target[0]
     origins = chess.BB_FILES[chess.parse_file(file)] if file else chess.BB_ALL
     origins &= chess.BB_RANKS[chess.parse_rank(rank)] if rank else chess.BB_ALL
-    return Spelled(
-        piece, origins, chess.parse_square(target), _piece(match["promotion"] or match["bracketed"])
-    )
+    return Spelled(piece, origins, chess.parse_square(target), _piece(match["promotion"] or match["bracketed"]))
 
 
 def _piece(letter: str | None) -> chess.PieceType | None:

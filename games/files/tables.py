@@ -90,18 +90,12 @@ def _cells(line: str, separator: str) -> list[str]:
     return [field.strip() for field in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
 
 
-def _delimited_rows(
-    lines: Iterator[tuple[int, str]], separator: str, columns: list[str], *, header: bool
-) -> Rows:
+def _delimited_rows(lines: Iterator[tuple[int, str]], separator: str, columns: list[str], *, header: bool) -> Rows:
     keys = [column_key(name) for name in columns]
     for number, cells in _split_rows(lines, separator):
         if isinstance(cells, InputError):
             yield number, cells
-        elif (
-            not any(cells)
-            or cells == columns
-            or (cells[0].startswith(("#", "```")) and len(cells) < len(keys))
-        ):
+        elif not any(cells) or cells == columns or (cells[0].startswith(("#", "```")) and len(cells) < len(keys)):
             continue
         elif header and any(cells[len(keys) :]):
             yield number, InputError(f"the row has {len(cells)} fields, but the header has {len(keys)}")
@@ -109,9 +103,7 @@ def _delimited_rows(
             yield number, dict.fromkeys(keys, "") | dict(zip(keys, cells, strict=False))
 
 
-def _split_rows(
-    lines: Iterator[tuple[int, str]], separator: str
-) -> Iterator[tuple[int, list[str] | InputError]]:
+def _split_rows(lines: Iterator[tuple[int, str]], separator: str) -> Iterator[tuple[int, list[str] | InputError]]:
     """Split rows, which may span lines. A quote left open costs its own row, not those after it."""
     again: deque[tuple[int, str]] = deque()
     taken: list[tuple[int, str]] = []

@@ -12,18 +12,10 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="CSV, TSV or JSON Lines; plain or compressed")
-    parser.add_argument(
-        "--fen-column", metavar="NAME", help="the column with the position, if not a usual one"
-    )
-    parser.add_argument(
-        "--answer-column", metavar="NAME", help="the column with the reply, if not a usual one"
-    )
-    parser.add_argument(
-        "--answer", metavar="TEMPLATE", help="how replies mark the move, as 'I choose {move}!'"
-    )
-    parser.add_argument(
-        "--show", type=int, default=10, metavar="N", help="failed answers to list (default: 10)"
-    )
+    parser.add_argument("--fen-column", metavar="NAME", help="the column with the position, if not a usual one")
+    parser.add_argument("--answer-column", metavar="NAME", help="the column with the reply, if not a usual one")
+    parser.add_argument("--answer", metavar="TEMPLATE", help="how replies mark the move, as 'I choose {move}!'")
+    parser.add_argument("--show", type=int, default=10, metavar="N", help="failed answers to list (default: 10)")
     parser.add_argument("--strict", action="store_true", help="stop at a bad record instead of skipping it")
     parser.add_argument("--json", action="store_true", help="print one JSON object, with every row")
 

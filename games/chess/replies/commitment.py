@@ -56,9 +56,7 @@ _EMPHASIS = re.compile(rf"(?:\*\*|__|`)(?:\d{{0,4}}[.…]{{1,3}}\ ?)?(?P<word>{W
 _WORD = re.compile(rf"(?P<word>{WORD})")
 
 _LIST_ITEM = re.compile(r"\n\W{0,4}2[.)]")
-_SQUARE_BEFORE = re.compile(
-    r"\b(?:to|on|from|at|the|of|takes|captures|knight|bishop|rook|queen|king)\W+$", re.I
-)
+_SQUARE_BEFORE = re.compile(r"\b(?:to|on|from|at|the|of|takes|captures|knight|bishop|rook|queen|king)\W+$", re.I)
 
 
 def committed_word(board: chess.Board, reply: str, markers: tuple[str, str] | None = None) -> str:

@@ -24,9 +24,7 @@ def test_fields_that_the_pieces_contradict_are_dropped(written, meant):
     assert board.is_valid()
 
 
-@pytest.mark.parametrize(
-    "fen", ["4k3/8/8/8/8/PPPPPPPP/PPPPPPPP/4K3 w - - 0 1", "4k3/8/8/8/8/3n1n2/8/r3K3 w - - 0 1"]
-)
+@pytest.mark.parametrize("fen", ["4k3/8/8/8/8/PPPPPPPP/PPPPPPPP/4K3 w - - 0 1", "4k3/8/8/8/8/3n1n2/8/r3K3 w - - 0 1"])
 def test_playable_positions_that_no_game_reaches_are_accepted(fen):
     assert not chess.Board(fen).is_valid()
     assert parse_fen(fen).fen() == fen

@@ -135,9 +135,7 @@ def test_a_failure_names_its_reason_and_piece(fen, word, reason, piece):
         "MOVE<|im_end|>",
     ],
 )
-@pytest.mark.parametrize(
-    ("word", "move"), [("Nf3", "g1f3"), ("♘f3", "g1f3"), ("c2c3", "c2c3"), ("Qh5", None)]
-)
+@pytest.mark.parametrize(("word", "move"), [("Nf3", "g1f3"), ("♘f3", "g1f3"), ("c2c3", "c2c3"), ("Qh5", None)])
 def test_the_committed_move_is_judged_whether_or_not_it_is_legal(reply, word, move):
     verdict = judge(START, reply.replace("MOVE", word))
     assert (verdict.text, verdict.move) == (word, move)

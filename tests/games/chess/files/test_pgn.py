@@ -57,9 +57,7 @@ def test_main_lines_survive_any_layout(pgn, layout):
 
 
 def test_loose_spellings_are_read(pgn):
-    [game] = read_games(
-        pgn("1.e4!? ♞f6 2.e5 d5 ; a note\n3.exd6 e.p. 3…e6 4.g1f3 += Be7 5.Be2 0-0 ½–½"), strict=True
-    )
+    [game] = read_games(pgn("1.e4!? ♞f6 2.e5 d5 ; a note\n3.exd6 e.p. 3…e6 4.g1f3 += Be7 5.Be2 0-0 ½–½"), strict=True)
     assert " ".join(game.record().moves) == "e2e4 g8f6 e4e5 d7d5 e5d6 e7e6 g1f3 f8e7 f1e2 e8g8"
 
 
@@ -113,9 +111,7 @@ def test_skipped_games_give_one_warning_when_nobody_collects_them(pgn):
     assert len(caught) == 1
 
 
-@pytest.mark.parametrize(
-    ("text", "cause"), [("\n1. e5 *", "no usable game; line 2: illegal"), ("hello", "not PGN")]
-)
+@pytest.mark.parametrize(("text", "cause"), [("\n1. e5 *", "no usable game; line 2: illegal"), ("hello", "not PGN")])
 def test_a_file_with_no_game_is_refused(pgn, text, cause):
     with pytest.raises(InputError, match=f"games.pgn: {cause}"):
         list(read_games(pgn(text)))

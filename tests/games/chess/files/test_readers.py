@@ -57,9 +57,7 @@ def test_the_kind_of_file_is_told_from_its_content(file, text, record, whole):
         "```csv\n" + ROW.replace("1200", "1.200E+03").replace(" - ", " – ") + "```",
         (HEADER + ROW).replace(",", ";").replace("1200", "1.200,0"),
         f"Themes,Rating,Moves,FEN,Puzzle ID\nmate mateIn1,1200.0,a7a6 e1e8,{FEN},p1",
-        json.dumps(
-            {"id": "p1", "fen": FEN, "moves": ["a7a6", "e1e8"], "rating": 1200, "themes": ["mate", "mateIn1"]}
-        ),
+        json.dumps({"id": "p1", "fen": FEN, "moves": ["a7a6", "e1e8"], "rating": 1200, "themes": ["mate", "mateIn1"]}),
     ],
 )
 def test_a_lichess_puzzle_starts_after_the_opponents_move(file, text):

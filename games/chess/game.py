@@ -1,0 +1,120 @@
+"""Chess behind the `Game` interface."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+import chess
+import chess.pgn
+import torch
+from torch import Tensor
+
+from llmenv.games.chess import boards as rules
+from llmenv.games.chess.boards import Boards
+from llmenv.games.chess.formats import FORMATS
+from llmenv.games.chess.moves import notations
+from llmenv.games.chess.tables import tables
+from llmenv.games.files.skips import Skips
+from llmenv.games.game import Game
+from llmenv.games.record import Record
+from llmenv.games.styles import Notation, Style
+
+_RESULTS = {1: "1-0", 0: "1/2-1/2", -1: "0-1", None: "*"}
+
+
+class Chess(Game[Boards]):
+    """Standard chess. Threefold repetition and the fifty-move rule end a game without a claim."""
+
+    name = "chess"
+    sides = ("white", "black")
+    endings = rules.ENDINGS
+    max_legal = rules.MAX_LEGAL
+    plain = "uci"
+    _claims = True
+
+    @property
+    def notations(self) -> Mapping[str, Notation]:
+        return notations()
+
+    @property
+    def formats(self) -> Mapping[str, Style]:
+        return FORMATS
+
+    def parse(self, texts: Sequence[str | None]) -> Boards:
+        boards = Boards.from_fens([chess.STARTING_FEN if text is None else text for text in texts])
+        if not self._claims:
+            boards = replace(boards, ending=boards.ending * (boards.count == 0))
+        return boards.to(self.device)
+
+    def describe(self, state: Boards) -> list[str]:
+        return state.fens()
+
+    def legal(self, state: Boards, width: int) -> Tensor:
+        return rules.legal(state, width)
+
+    def nth(self, state: Boards, index: Tensor) -> Tensor:
+        return rules.nth(state, index)
+
+    def play(self, state: Boards, move: Tensor) -> Boards:
+        return rules.play(state, move, self._claims)
+
+    def material(self, state: Boards) -> Tensor:
+        return tables(state.ply.device).value.take(state.squares.long()).sum(1) * (1 - 2 * state.turn)
+
+    def gains(self, state: Boards, moves: Tensor) -> Tensor:
+        t, index = tables(moves.device), moves >> 3
+        return t.bonus.take(index) - t.value.take(state.squares.gather(1, t.target.take(index)).long())
+
+    def cells(self, state: Boards) -> Tensor:
+        return tables(state.ply.device).symbol.take(state.squares.long())
+
+    def render(self, state: Boards) -> list[str]:
+        drawings = (str(chess.Board(fen)).splitlines() for fen in state.fens())
+        return [
+            "".join(f"{8 - number} {rank}\n" for number, rank in enumerate(ranks)) + "  a b c d e f g h"
+            for ranks in drawings
+        ]
+
+    def export(self, record: Record, result: float | None, tags: Mapping[str, str]) -> str:
+        board = chess.Board(record.start or chess.STARTING_FEN)
+        for move in record.moves:
+            board.push(chess.Move.from_uci(move))
+        game = chess.pgn.Game.from_board(board)
+        for name, text in tags.items():
+            game.headers[name] = " ".join(text.split()).replace("\\", "\\\\").replace('"', '\\"')
+        game.headers["Result"] = _RESULTS[None if result is None else round(result)]
+        return game.accept(chess.pgn.StringExporter())
+
+    def read(self, path: Path, skips: Skips | None) -> Iterator[tuple[Record, bool]]:
+        from llmenv.games.chess.files import read_records
+
+        return read_records(path, skips=skips)
+
+    def to(self, device: torch.device | str) -> Self:
+        game = super().to(device)
+        tables(torch.empty(0, device=device).device)  # Built now, so that no step has to.
+        return game
+
+    def without_claims(self) -> Self:
+        game = self.to(self.device)
+        game._claims = False
+        return game
+
+
+def perft(fen: str, depth: int) -> int:
+    """The number of move sequences of length `depth` from a position, as move generators are tested."""
+    return _count_paths(Boards.from_fens([fen]), depth) if depth > 0 else 1
+
+
+def _count_paths(boards: Boards, depth: int) -> int:
+    if depth == 1 or not boards.count.any():
+        return int(boards.count.sum())
+    total = 0
+    for rows in torch.arange(len(boards)).split(256):
+        part = boards.take(rows)
+        moves = rules.legal(part, max(1, int(part.count.max())))
+        row, column = moves.nonzero(as_tuple=True)
+        if len(row):
+            total += _count_paths(rules.play(part.take(row), moves[row, column]), depth - 1)
+    return total

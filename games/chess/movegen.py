@@ -1,0 +1,114 @@
+"""Legal moves for a batch of boards, without a branch or a loop over games.
+
+Moves are found a direction at a time, for all pieces at once. In one direction a target has only one
+possible origin, the nearest piece behind it, so 16 bitboards of targets hold every move. Directions
+are stacked in one dimension to keep the number of tensor operations small. Bitboards are int64, whose
+right shift copies the sign: every shift is followed by a mask that clears those bits.
+"""
+
+from typing import NamedTuple
+
+import torch
+from chess import BB_DARK_SQUARES, BB_LIGHT_SQUARES, BB_RANK_3
+from torch import Tensor
+
+from llmenv.games.chess.tables import Tables
+from llmenv.games.noise import signed
+
+_LOW_BITS = 0x0101010101010101
+_GATHER = 0x0102040810204080  # Multiplying by this moves the low bit of each byte into the top byte.
+_LIGHT, _DARK = signed(BB_LIGHT_SQUARES), signed(BB_DARK_SQUARES)
+
+
+class Survey(NamedTuple):
+    targets: Tensor  # [B, 19] 16 directions, then the three underpromotions, with a byte a direction.
+    occupied: Tensor  # [B]
+    check: Tensor  # [B] bool
+    en_passant: Tensor  # [B] bool: such a capture is legal.
+    insufficient: Tensor  # [B] bool: neither side can mate.
+
+
+def survey(ranks: Tensor, t: Tables) -> Survey:
+    """Everything that follows from the placement alone. `ranks` [B, 8] holds eight squares in each int64."""
+    boards = ((((ranks >> t.bit) & _LOW_BITS) * _GATHER) >> 56).to(torch.uint8).view(torch.int64).squeeze(2)
+    pawns, knights, diagonal, straight, kings, occupied, us, flags = boards.unbind()
+    them, empty, king, our_pawns = occupied ^ us, ~occupied, kings & us, pawns & us
+    sliders = boards.index_select(0, t.slider_bit)  # [8, B]
+    leapers = boards.index_select(0, t.leaper_bit)  # [16, B]
+    their_sliders = sliders & them
+    their_leapers = (leapers | (pawns & t.their_pawn_attacks)) & them
+
+    # Taking en passant changes three squares, so the king's lines are traced again for each capturer.
+    passant = flags & empty
+    victim = passant >> 8
+    capturers = (passant >> t.capturer_offset) & our_pawns  # [2, B]
+    emptied = (empty | capturers | victim) & ~passant
+    open_squares = _propagators(torch.cat([empty.expand(2, -1), emptied])[:, None], t)
+    rays = _slide(torch.cat([their_sliders[None], king.expand(3, 8, -1)]), open_squares, t)  # [4, 8, B]
+    their_rays, king_rays = rays[0], rays[1]
+    their_leaps, king_leaps = _step(their_leapers, t), _step(king, t)
+
+    seen = rays[1:] & their_sliders  # [3, 8, B] Sliders in sight of the king: now, and after each capture.
+    slider_checks = seen[0] != 0
+    leaper_checks = king_leaps & their_leapers.index_select(0, t.opposite)
+    leaper_checkers = leaper_checks.sum(0)
+    checks = slider_checks.sum(0) + (leaper_checks != 0).sum(0)
+    remedies = (king_rays * slider_checks).sum(0) | leaper_checkers
+    allowed = torch.where(checks == 0, -1, remedies * (checks == 1)) & ~us
+
+    attacked = their_rays | their_leaps[:8] | their_leaps[8:] | _advance(their_rays & king, t)
+    for half in (4, 2, 1):
+        attacked = attacked[:half] | attacked[half:]
+
+    pins = king_rays & their_rays.roll(4, 0)
+    pins = pins | pins.roll(4, 0)  # [8, B] A pinned piece may move both ways along its line.
+    pinned = pins[:4].sum(0)
+    free = us & ~(pinned ^ pins)
+
+    slides = _slide(sliders & free, [each[0] for each in open_squares], t)
+    jumps = _step(knights & us & ~pinned, t)[8:]
+    pawn_steps = ((pawns & free[:3]) << t.left[:3]) & t.landing[:3]
+    pushes = pawn_steps[:1] & empty
+    pushes = pushes | ((pushes & BB_RANK_3) << 8) & empty
+    safe = (seen[1:].sum(1) | (leaper_checkers & ~victim)) == 0
+    passing = ((capturers << t.capturer_offset) & t.landing[1:3]) * safe
+    pawn_moves = torch.cat([pushes & allowed, pawn_steps[1:] & them & allowed | passing])
+
+    hindered = (occupied & t.castling_empty) | (attacked & t.castling_safe) | (~flags & t.castling_rook)
+    king_moves = king_leaps[:8] & ~(attacked | us) | t.castling_target * (hindered == 0)
+
+    lines = slides & allowed | king_moves
+    promotions = (((pawn_moves >> 56) & 0xFF) << t.promotion_offset).sum(0).expand(3, -1)
+    targets = torch.cat([lines[:3] | pawn_moves, lines[3:], jumps & allowed, promotions])
+
+    # One minor piece cannot mate, and neither can any number of bishops on squares of one colour.
+    minors = knights | diagonal
+    spare = torch.stack([minors & (minors - 1), knights | diagonal & _LIGHT, knights | diagonal & _DARK])
+    insufficient = ((spare | pawns | straight) == 0).any(0)
+    return Survey(targets.T.contiguous(), occupied, checks != 0, (passing != 0).any(0), insufficient)
+
+
+def _step(pieces: Tensor, t: Tables) -> Tensor:
+    """[16, B] One step along each line, and each jump."""
+    return ((pieces << t.left) >> t.right) & t.landing
+
+
+def _advance(pieces: Tensor, t: Tables) -> Tensor:
+    """[..., 8, B] One step along each line."""
+    left, right = t.strides[0]
+    return ((pieces << left) >> right) & t.line_landing
+
+
+def _propagators(empty: Tensor, t: Tables) -> list[Tensor]:
+    """The squares that a slider can reach over runs of 1, 2 and 4 empty squares."""
+    runs = [empty & t.line_landing]
+    for left, right in t.strides[:2]:
+        runs.append(runs[-1] & ((runs[-1] << left) >> right))
+    return runs
+
+
+def _slide(pieces: Tensor, propagators: list[Tensor], t: Tables) -> Tensor:
+    """[..., 8, B] The squares attacked along each line, the first blocker included (a Kogge-Stone fill)."""
+    for run, (left, right) in zip(propagators, t.strides, strict=True):
+        pieces = pieces | run & ((pieces << left) >> right)
+    return _advance(pieces, t)

@@ -1,0 +1,188 @@
+"""A batch of games in progress."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from llmenv.games import history, noise
+from llmenv.games.errors import InputError
+from llmenv.games.game import Game
+from llmenv.games.record import Record
+from llmenv.games.rows import Rows
+from llmenv.games.starts import Starts
+from llmenv.games.stateful import Stateful
+
+_START, _SIDE = -1, -2  # Counters for `noise.mix`. Plies use the others.
+
+
+class Games(Stateful):
+    """One game a row: the position, the moves so far, and how the game stopped.
+
+    Args:
+        starts: The pool that each reset draws from.
+        seed: One for the batch, or one a row. Rows with equal seeds draw the same starts.
+        capacity: The most plies that a game can last after its start.
+        in_order: Give row `i` start `i` (wrapping around) instead of a random one.
+        compact: Compute only the rows that act (see `Rows`). The default is to do so on the CPU.
+    """
+
+    carried = ("seeds", "episode", "key", "start", "state", "moves", "played", "side", "resigned", "cut", "paid")
+
+    def __init__(
+        self,
+        game: Game,
+        rows: int,
+        starts: Starts | None = None,
+        *,
+        seed: int | Sequence[int] = 0,
+        capacity: int = 1024,
+        in_order: bool = False,
+        compact: bool | None = None,
+    ) -> None:
+        self.game, self.device, self.capacity, self.in_order = game, game.device, capacity, in_order
+        self.compact = game.on_host or (self.device.type == "cpu" if compact is None else compact)
+        self._values = torch.tensor([float(ending.value) for ending in game.endings]).to(self.device)
+        zeros = torch.zeros(rows, dtype=torch.int64, device=self.device)
+        self.key = self.played = zeros
+        self.side = zeros  # Whose result counts: 0 for the first player.
+        self.resigned = self.cut = self.paid = zeros.bool()
+        self.moves = torch.zeros(rows, capacity + 1, dtype=torch.int32, device=self.device)
+        self.seed(seed)
+        self.use(Starts.of(game) if starts is None else starts)
+
+    def __len__(self) -> int:
+        return self.played.shape[0]
+
+    def seed(self, seed: int | Sequence[int]) -> None:
+        if not isinstance(seed, int) and len(seed) != len(self):
+            raise InputError(f"got {len(seed)} seeds for {len(self)} games")
+        self.seeds = noise.row_seeds(seed, len(self), self.device)
+        self.episode = torch.zeros_like(self.seeds)
+
+    def use(self, starts: Starts) -> None:
+        """Draw from another pool. This drops the games in progress: reset every row next."""
+        for row in starts.state.ending.nonzero().flatten().tolist():
+            position, ending = starts.game.describe(starts.state)[row], int(starts.state.ending[row])
+            raise InputError(f"cannot start from {position!r}: the game is over ({self.game.endings[ending].name})")
+        self.starts, self._pool = starts, starts.state.to(self.device)
+        self.start = torch.arange(len(self), device=self.device) % len(starts)
+        self.state, self.played = self._pool.take(self.start), torch.zeros_like(self.played)
+
+    def rows(self, mask: Tensor) -> Rows:
+        return Rows(mask, self.compact)
+
+    def reset(self, mask: Tensor) -> None:
+        """Start new games where `mask` [B] is true."""
+        self.episode = self.episode + mask
+        self.key = noise.mix(self.seeds, self.episode)
+        if not self.in_order:
+            self.start = torch.where(mask, noise.below(noise.mix(self.key, _START), len(self.starts)), self.start)
+        rows = self.rows(mask)
+        self.state = rows.put(self.state, self._pool.take(rows.take(self.start)))
+        self.side = torch.where(mask, self.state.turn, self.side)
+        keep = ~mask
+        self.played, self.resigned = self.played * keep, self.resigned & keep
+        self.cut, self.paid = self.cut & keep, self.paid & keep
+
+    def play(self, move: Tensor, mask: Tensor) -> None:
+        """Make the legal `move` [B] where `mask` [B] is true."""
+        rows = self.rows(mask)
+        if rows.empty:
+            return
+        self.state = rows.put(self.state, self.game.play(rows.take(self.state), rows.take(move)))
+        # Rows that do not move write past their last move, which is harmless.
+        column, entry = self.played.clamp(max=self.capacity)[:, None], history.entry(move, self.state.mark)
+        write = self.moves.scatter_ if self.compact else self.moves.scatter
+        self.moves = write(1, column, entry[:, None])
+        self.played = self.played + mask
+
+    def legal(self, rows: Rows) -> Tensor:
+        """[R, M] The legal moves of the selected rows, padded with `NO_MOVE`."""
+        state = rows.take(self.state)
+        return self.game.legal(state, max(1, int(state.count.max())) if self.compact else self.game.max_legal)
+
+    def draw(self) -> Tensor:
+        """[B] Random bits that depend only on the row's seed, its game and its ply."""
+        return noise.mix(self.key, self.played)
+
+    def draw_side(self) -> Tensor:
+        """[B] 0 or 1, fixed for each game."""
+        return noise.below(noise.mix(self.key, _SIDE), 2)
+
+    def random_moves(self, mask: Tensor) -> Tensor:
+        """[B] A uniformly random legal move where `mask` is true."""
+        rows = self.rows(mask)
+        moves = torch.zeros_like(self.played)
+        if rows.empty:
+            return moves
+        state = rows.take(self.state)
+        return rows.put(moves, self.game.nth(state, noise.below(rows.take(self.draw()), state.count)))
+
+    @property
+    def terminated(self) -> Tensor:
+        """[B] The game has a result."""
+        return (self.state.ending != 0) | self.resigned
+
+    @property
+    def live(self) -> Tensor:
+        """[B] The game takes another move."""
+        return ~(self.terminated | self.cut)
+
+    def result(self, side: Tensor | int) -> Tensor:
+        """[B] 1 where `side` has won, −1 where it has lost, and otherwise 0."""
+        for_mover = self._values.take(self.state.ending).masked_fill(self.resigned, -1.0)
+        return torch.where(self.state.turn == side, for_mover, 0.0 - for_mover)
+
+    def settle(self) -> Tensor:
+        """[B] The results, for `side`, of games that have ended since the last call."""
+        due, self.paid = ~self.paid, self.terminated
+        return self.result(self.side) * due
+
+    def lines(self, rows: Sequence[int] | None = None) -> list[tuple[str | None, list[int]]]:
+        """For each row, its origin and every history entry from there, the start's included."""
+        index = torch.arange(len(self)) if rows is None else torch.tensor(rows, dtype=torch.int64)
+        starts, played = self.starts.take(self.start.cpu()[index]), self.played.cpu()[index].tolist()
+        moves = self.moves[:, : max(played, default=0)].cpu()[index].tolist()
+        parts = zip(starts.origins, starts.lines(), moves, played, strict=True)
+        return [(origin, opening + row[:length]) for origin, opening, row, length in parts]
+
+    def as_starts(self) -> Starts:
+        """The current positions, each with all the moves that led to it."""
+        origins, lines = zip(*self.lines(), strict=True)
+        width = max(map(len, lines))
+        moves = torch.tensor([line + [0] * (width - len(line)) for line in lines], dtype=torch.int32)
+        length = torch.tensor([len(line) for line in lines])
+        return Starts(self.starts.game, self.state.to(torch.device("cpu")), moves, length, origins)
+
+    def records(self, rows: Sequence[int] | None = None) -> list[Record]:
+        plain = self.game.notation(self.game.plain)
+        return [Record(origin, history.spell(line, plain)) for origin, line in self.lines(rows)]
+
+    def endings(self) -> list[str]:
+        """Why each game stopped: a name from `Game.endings`, `forfeit`, `truncated`, or "" if it has not."""
+        columns = zip(self.state.ending.tolist(), self.resigned.tolist(), self.cut.tolist(), strict=True)
+        return [
+            self.game.endings[ending].name or ("forfeit" if resigned else "truncated" if cut else "")
+            for ending, resigned, cut in columns
+        ]
+
+    def export(self, tags: Sequence[dict[str, str]] | None = None) -> list[str]:
+        """Each game as people save it (PGN in chess), with optional `tags` for each."""
+        columns = zip(self.records(), self.result(0).tolist(), self.endings(), strict=True)
+        return [
+            self.game.export(
+                record,
+                None if ending in ("", "truncated") else result,
+                ({"Termination": ending} if ending else {}) | (tags[row] if tags else {}),
+            )
+            for row, (record, result, ending) in enumerate(columns)
+        ]
+
+
+class Player(Protocol):
+    """Whatever chooses whole moves. One that reads tensors on the host sets `on_host = True`."""
+
+    def __call__(self, games: Games, mask: Tensor) -> Tensor:
+        """[B] A legal move where `mask` [B] is true, or `NO_MOVE` to resign. Other rows are ignored."""

@@ -1,0 +1,19 @@
+"""Moves played, as one integer each: the move's code and the mark it earned."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from llmenv.games.styles import Notation
+
+MARKS = 4
+"""Room in an entry for `State.mark`."""
+
+
+def entry(move: Tensor, mark: Tensor) -> Tensor:
+    return (move * MARKS + mark).to(torch.int32)
+
+
+def spell(entries: Sequence[int], notation: Notation) -> tuple[str, ...]:
+    return tuple(notation.spell(*divmod(each, MARKS)) for each in entries)

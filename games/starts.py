@@ -1,0 +1,154 @@
+"""Pools of positions that games start from. A reset is then only a look-up, on any device."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from llmenv.games import history, noise
+from llmenv.games.errors import InputError
+from llmenv.games.files.skips import Skips
+from llmenv.games.game import Game
+from llmenv.games.record import Record
+from llmenv.games.rows import Rows
+from llmenv.games.state import State
+from llmenv.games.styles import Notation
+
+ANY_PLY = (0, 10**9)
+
+
+@dataclass(frozen=True, eq=False)
+class Starts:
+    """Positions, each with the moves that led to it, so that a transcript can show them."""
+
+    game: Game
+    state: State  # [N]
+    moves: Tensor  # [N, H] History entries, from the origin on.
+    length: Tensor  # [N] How many of them each start has.
+    origins: tuple[str | None, ...]  # As in `Record.start`.
+
+    @classmethod
+    def of(cls, game: Game, positions: Sequence[str | Record | None] = (None,)) -> Self:
+        """Start from given positions: texts such as FENs, records, or None for the initial position."""
+        records = [each if isinstance(each, Record) else Record(each) for each in positions]
+        if not records:
+            raise InputError("the list of starting positions is empty")
+        origins = tuple(record.start for record in records)
+        length = torch.tensor([len(record.moves) for record in records])
+        game = game.to("cpu")
+        state, moves = game.parse(origins), torch.zeros(len(records), int(length.max()), dtype=torch.int32)
+        numbers, number_of_move = _numbered(game.notation(game.plain))
+        for ply in range(moves.shape[1]):
+            index = (length > ply).nonzero().flatten()
+            words = [records[row].moves[ply] for row in index.tolist()]
+            part = state.take(index)
+            legal = game.legal(part, max(1, int(part.count.max())))
+            wanted = torch.tensor([numbers.get(word, -1) for word in words])
+            move = (legal * (number_of_move.take(legal) == wanted[:, None])).amax(1)
+            for row in (move == 0).nonzero().flatten().tolist():
+                raise InputError(f"{words[row]!r} is not a legal move in {game.describe(part)[row]!r}")
+            part = game.play(part, move)
+            state, moves[index, ply] = state.put(index, part), history.entry(move, part.mark)
+        return cls(game, state, moves, length, origins)
+
+    @classmethod
+    def random(cls, game: Game, plies: tuple[int, int], *, count: int = 4096, seed: int = 0) -> Self:
+        """Start after random moves: a number of them drawn from `plies`, both ends included."""
+        return cls.of(game).take(torch.zeros(count, dtype=torch.int64)).play_on(plies, seed=seed)
+
+    @classmethod
+    def from_file(
+        cls,
+        game: Game,
+        path: str | Path,
+        *,
+        plies: tuple[int, int] = ANY_PLY,
+        count: int = 4096,
+        seed: int = 0,
+        skips: Skips | None = None,
+    ) -> Self:
+        """Start from a file's positions, or from an even sample of `count` of them, in the file's order.
+
+        A whole game gives each position in which a move was made, if the number of moves before it is
+        within `plies`. Positions that are already over are left out.
+        """
+        rng, seen, sample = random.Random(seed), 0, list[tuple[int, Record]]()
+        for record, whole_game in game.read(Path(path), skips):
+            last = len(record.moves)
+            ends = range(plies[0], min(plies[1], max(last - 1, 0)) + 1) if whole_game else (last,)
+            for end in ends:
+                slot = seen if seen < count else rng.randrange(seen + 1)
+                if slot < count:
+                    sample[slot : slot + 1] = [(seen, Record(record.start, record.moves[:end]))]
+                seen += 1
+        if not sample:
+            raise InputError(f"{path}: no game reaches ply {plies[0]}")
+        starts = cls.of(game, [record for _, record in sorted(sample)])
+        if starts.state.ending.all():
+            raise InputError(f"{path}: the game is already over in every position")
+        return starts.where(starts.state.ending == 0)
+
+    def __len__(self) -> int:
+        return len(self.origins)
+
+    def play_on(self, plies: tuple[int, int], *, seed: int = 0) -> Self:
+        """These starts after further random moves. A move that would end the game is not made."""
+        low, high = plies
+        if not 0 <= low <= high:
+            raise InputError(f"plies must be a range from low to high, not {plies}")
+        keys = noise.row_seeds(seed, len(self), self.length.device)
+        wanted = low + noise.below(noise.mix(keys, -1), high - low + 1)
+        state, moves, length = self.state, pad(self.moves, (0, high + 1)), self.length
+        for ply in range(int(wanted.max())):
+            rows = Rows((wanted > ply) & (state.ending == 0), compact=True)
+            if rows.empty:
+                break
+            before = rows.take(state)
+            move = self.game.nth(before, noise.below(noise.mix(rows.take(keys), ply), before.count))
+            after = self.game.play(before, move)
+            goes_on = after.ending == 0
+            state = rows.put(state, before.where(goes_on, after))
+            moves[rows.index, rows.take(length)] = history.entry(move, after.mark)
+            length = rows.put(length, rows.take(length) + goes_on)
+        return replace(self, state=state, moves=moves[:, : int(length.max())], length=length)
+
+    def forgetting(self, mask: Tensor) -> Self:
+        """These starts, with the ones under `mask` [N] given as bare positions instead of by their moves."""
+        texts = zip(mask.tolist(), self.game.describe(self.state), self.origins, strict=True)
+        length = self.length * ~mask
+        origins = tuple(text if forget else origin for forget, text, origin in texts)
+        return replace(self, moves=self.moves[:, : int(length.max())], length=length, origins=origins)
+
+    def take(self, index: Tensor) -> Self:
+        origins = tuple(self.origins[row] for row in index.tolist())
+        return type(self)(self.game, self.state.take(index), self.moves[index], self.length[index], origins)
+
+    def where(self, mask: Tensor) -> Self:
+        return self.take(mask.nonzero().flatten())
+
+    def __add__(self, other: "Starts") -> Self:
+        width = max(self.moves.shape[1], other.moves.shape[1])
+        moves = torch.cat([pad(each.moves, (0, width - each.moves.shape[1])) for each in (self, other)])
+        state, length = self.state.join([other.state]), torch.cat([self.length, other.length])
+        return type(self)(self.game, state, moves, length, self.origins + other.origins)
+
+    def lines(self) -> list[list[int]]:
+        """Each start's history entries."""
+        return [row[:length] for row, length in zip(self.moves.tolist(), self.length.tolist(), strict=True)]
+
+    def records(self) -> list[Record]:
+        plain = self.game.notation(self.game.plain)
+        return [Record(o, history.spell(line, plain)) for o, line in zip(self.origins, self.lines(), strict=True)]
+
+
+@cache
+def _numbered(notation: Notation) -> tuple[dict[str, int], Tensor]:
+    """A number for each word, and the number of each move's word."""
+    numbers = {word: number for number, word in enumerate(dict.fromkeys(notation.words))}
+    return numbers, torch.tensor([numbers[word] for word in notation.words])

@@ -1,0 +1,91 @@
+"""The ways in which a game offers to write its positions and moves. Transforms turn them into tokens."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from llmenv.games.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class Notation:
+    """How every move of a game is spelled."""
+
+    words: tuple[str, ...]
+    """By move code. Codes may share a word, but the legal moves of one position never do."""
+    marks: tuple[str, ...] = ("",)
+    """Optional suffixes, by `State.mark`. A later mark implies the earlier ones, as mate implies check."""
+
+    def spell(self, move: int, mark: int = 0) -> str:
+        return self.words[move] + (self.marks[mark] if mark < len(self.marks) else "")
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """The game so far as one growing text, which the model continues."""
+
+    notation: str
+    opening: Callable[[str | None, int], str]
+    """The text up to the first move, given the start (None for the initial position) and its ply."""
+    before: Callable[[int], str]
+    """The text between the previous move and the move of this ply."""
+    lead: str = " "
+    """What each move starts with."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A fresh prompt for each move, with one symbol for each of `Game.cells`."""
+
+    notation: str
+    symbols: tuple[str, ...]
+    """By cell value."""
+    names: tuple[str, ...] = ()
+    """By cell, where moves name cells. The built-in tokenizer makes each name one token."""
+    cue: str = ">"
+    """The text after the last cell."""
+
+
+@dataclass(frozen=True)
+class Template:
+    """A fresh prompt for each move, written from a text with fields.
+
+    Args:
+        text: The prompt. `{position}`, `{board}`, `{side}`, `{legal_moves}` and `{history}` are filled
+            in, and all other braces stay as they are.
+        answer: How the move is given, as in `I choose {move}!`. With nothing after `{move}`, the move
+            ends at white space.
+        notation: The name of one of the game's notations. The default is its first.
+        chat: Send the text as a user message through the tokenizer's chat template.
+        reasoning: Tokens that the model may write before the answer. With 0, the prompt ends with the
+            part of `answer` before the move.
+    """
+
+    text: str
+    answer: str = " {move}"
+    notation: str | None = None
+    chat: bool = False
+    reasoning: int = 0
+
+    def __post_init__(self) -> None:
+        if self.answer.count("{move}") != 1:
+            raise InputError(f"the answer pattern {self.answer!r} must hold {{move}} exactly once")
+        if self.reasoning < 0:
+            raise InputError(f"reasoning is a number of tokens, not {self.reasoning}")
+        if self.reasoning and not (self.opener and self.closer):
+            raise InputError(f"with reasoning, the answer {self.answer!r} needs text on both sides of {{move}}")
+
+    @property
+    def opener(self) -> str:
+        """The marker before the move, without the spaces that belong to the move's first token."""
+        return self.answer.partition("{move}")[0].rstrip(" ")
+
+    @property
+    def lead(self) -> str:
+        return self.answer.partition("{move}")[0][len(self.opener) :]
+
+    @property
+    def closer(self) -> str:
+        return self.answer.partition("{move}")[2].rstrip()
+
+
+Style = Transcript | Grid | Template

@@ -1,0 +1,119 @@
+"""`make`: the whole stack of transforms."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from llmenv.catalog import find_game
+from llmenv.games.errors import InputError
+from llmenv.games.game import Game
+from llmenv.games.games import Games, Player
+from llmenv.games.record import Record
+from llmenv.games.starts import Starts
+from llmenv.games.styles import Style
+from llmenv.players import find_player
+from llmenv.transforms import AppendToken, History, LegalMask, MoveLimit, Opponent, Prompt, Score, TokenEnv
+from llmenv.transforms.append import OnIllegal
+from llmenv.transforms.formats import make_format
+from llmenv.transforms.score import Scorer
+from llmenv.transforms.vocabulary import Tokenizer
+
+Positions = Starts | str | os.PathLike[str] | Sequence[str | Record]
+
+
+def make(
+    game: str | Game,
+    tokenizer: Tokenizer,
+    *,
+    num_envs: int = 1,
+    format: str | Style | None = None,
+    opponent: str | Player | None = "random",
+    color: str = "mover",
+    on_illegal: OnIllegal = "retry",
+    legal_only: bool = False,
+    positions: Positions | None = None,
+    random_plies: int | tuple[int, int] = 0,
+    max_moves: int = 500,
+    max_context: int | None = None,
+    penalty: float = 1.0,
+    result: float = 1.0,
+    material: float = 0.0,
+    legal: float = 0.0,
+    scorers: Sequence[Scorer] = (),
+    history: bool = False,
+    device: str | torch.device = "cpu",
+    compile: bool = False,
+    seed: int | Sequence[int] = 0,
+) -> TokenEnv:
+    """A TorchRL env in which a language model plays `num_envs` games, one token a step.
+
+    Args:
+        game: `chess`, `connect4`, or any `Game`.
+        tokenizer: A Hugging Face tokenizer, or its name.
+        format: How positions and moves are written: a name such as `pgn`, or a `Template`.
+        opponent: A player or its name. With None, the model moves for both sides.
+        color: `white`, `black`, `random`, `alternate`, or `mover`: the side to move at the start.
+        on_illegal: `retry` (five attempts, then forfeit), `forfeit`, or `random` to play a random move.
+        legal_only: Also write `mask`, the tokens that continue a legal move.
+        positions: Where games start: a list of FENs, a file, or `Starts`. By default, the initial position.
+        random_plies: Random moves to make first: that many, or a number in that range.
+        max_moves: The model's moves before a game is truncated.
+        max_context: The tokens before a game is truncated. The default is the tokenizer's limit.
+        penalty: The cost of an illegal attempt.
+        result, material, legal, scorers: What moves earn. See `Score`.
+        history: Also write the moves so far as a string, under `san` in chess. This is slow.
+        compile: Run each step as one compiled graph.
+        seed: One for the batch, or one a row.
+    """
+    for name, value in {"num_envs": num_envs, "max_moves": max_moves}.items():
+        if value < 1:
+            raise InputError(f"{name} must be at least 1, not {value}")
+    rules, tokenizer = find_game(game, device), _find_tokenizer(tokenizer)
+    if opponent is None and color != "mover":
+        raise InputError(f"color={color!r} needs an opponent: without one, the model moves for both sides")
+    starts = _find_starts(rules, positions, random_plies, seed if isinstance(seed, int) else 0)
+    games = Games(rules, num_envs, starts, seed=seed, capacity=2 * max_moves + 2, compact=False if compile else None)
+    writing = make_format(games, tokenizer, format)
+    append = AppendToken(games, writing.reader, on_illegal, penalty=penalty)
+
+    # A token goes up this list to `append`, and from there to the board. What happened then comes down it.
+    stack = [
+        Opponent(games, find_player(opponent, rules), color) if opponent is not None else None,
+        Score(games, result=result, material=material, legal=legal, scorers=scorers),
+        MoveLimit(games, max_moves),
+        History(games) if history else None,
+        append,
+        Prompt(writing, max_context or _context_of(tokenizer)),
+        LegalMask(append) if legal_only else None,
+    ]
+    env = TokenEnv(games, [transform for transform in stack if transform is not None])
+    if compile:
+        env.compile_step()
+    return env
+
+
+def _find_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
+    if not isinstance(tokenizer, str | os.PathLike):
+        return tokenizer
+    from llmenv.policies.lm.loading import load_tokenizer
+
+    return load_tokenizer(os.fspath(tokenizer))
+
+
+def _context_of(tokenizer: Tokenizer) -> int | None:
+    """Tokenizers with no limit report an enormous one."""
+    return tokenizer.model_max_length if tokenizer.model_max_length < 2**30 else None
+
+
+def _find_starts(game: Game, positions: Positions | None, plies: int | tuple[int, int], seed: int) -> Starts:
+    if isinstance(positions, str) and " " in positions and not (Path(positions).suffix or Path(positions).exists()):
+        positions = [positions]  # One FEN, not a file.
+    if isinstance(positions, str | os.PathLike):
+        positions = Starts.from_file(game, os.fspath(positions), seed=seed)
+    starts = positions if isinstance(positions, Starts) else Starts.of(game, [None] if positions is None else positions)
+    if not plies:
+        return starts
+    copies = starts.take(torch.arange(max(len(starts), 4096)) % len(starts))
+    return copies.play_on((plies, plies) if isinstance(plies, int) else plies, seed=seed)

@@ -1,0 +1,139 @@
+"""A KV cache in which each row has its own write position, and the attention that reads it.
+
+The new tokens of all rows go through the model as one packed sequence, so nothing but attention is ever
+padded. Transformers calls `_attend` in each layer and passes it the `Plan` of the step.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad, scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from llmenv.policies.lm.contexts import ragged
+
+_NAME = "llmenv"
+_SHORT = 8
+"""Rows with more new tokens than this attend apart from the others, which would be padded to match."""
+
+
+class Cache:
+    """Keys and values as [B, heads, capacity, size] for each layer. The capacity grows on demand."""
+
+    def __init__(self, rows: int, limit: int) -> None:
+        self.rows, self.limit = rows, limit
+        self.layers: dict[int, list[Tensor]] = {}
+
+    def reserve(self, layer: int, like: tuple[Tensor, Tensor], length: int) -> list[Tensor]:
+        if layer not in self.layers:
+            self.layers[layer] = [x.new_zeros(self.rows, x.shape[1], 0, x.shape[3]) for x in like]
+        capacity = self.layers[layer][0].shape[2]
+        if capacity < length:
+            extra = min(max(length + 8, 2 * capacity), self.limit) - capacity
+            self.layers[layer] = [pad(x, (0, 0, 0, extra)) for x in self.layers[layer]]
+        return self.layers[layer]
+
+
+class _Group(NamedTuple):
+    """Rows that attend together, with their queries padded to one width."""
+
+    rows: Tensor | None  # [R] None for all rows, which reads the cache without a copy.
+    queries: Tensor  # [R * W] Indices into the packed tokens.
+    places: Tensor  # [N'] Where the group's real queries are among those.
+    mask: Tensor  # [R, 1, W, L]
+
+
+class Plan:
+    """One forward pass, in which row `rows[i]` computes the positions from `start[i]` up to `end[i]`.
+
+    `copies` (to, from, position) fills rows from others that hold the same context.
+    """
+
+    def __init__(
+        self,
+        cache: Cache,
+        rows: np.ndarray,
+        start: np.ndarray,
+        end: np.ndarray,
+        copies: np.ndarray,
+        device: torch.device,
+    ) -> None:
+        self.cache, self.device, self.length = cache, device, int(end.max())
+        counts = end - start
+        order = np.argsort(counts > _SHORT, kind="stable")
+        run, offset = ragged(counts[order])
+        self.host_row, self.host_position = rows[order][run], start[order][run] + offset
+        first = np.empty_like(counts)
+        first[order] = np.cumsum(counts[order]) - counts[order]
+        self.row, self.position = self._send(np.stack([self.host_row, self.host_position]))
+        self.last = self._send(first + counts - 1)
+        """Each row's last token, among the packed ones."""
+        self.copies = self._send(copies) if copies.size else None
+        parts = (part for part in (counts <= _SHORT, counts > _SHORT) if part.any())
+        self.groups = [self._group(rows[part], start[part], counts[part], first[part]) for part in parts]
+
+    def _group(self, rows: np.ndarray, start: np.ndarray, counts: np.ndarray, first: np.ndarray) -> _Group:
+        width, length = int(counts.max()), int((start + counts).max())
+        whole = width <= _SHORT and 2 * len(rows) > self.cache.rows
+        slots, size = (rows, self.cache.rows) if whole else (np.arange(len(rows)), len(rows))
+        run, offset = ragged(counts)
+        places = slots[run] * width + offset
+        layout = np.zeros((2, size * width), np.int64)
+        layout[:, places] = first[run] + offset, start[run] + offset
+        queries, position = self._send(layout)
+        mask = torch.arange(length, device=self.device) <= position.view(size, 1, width, 1)
+        return _Group(None if whole else self._send(rows), queries, self._send(places), mask)
+
+    def _send(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.device, non_blocking=True)
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,  # [1, heads, N, size]
+    key: Tensor,  # [1, key heads, N, size]
+    value: Tensor,
+    attention_mask: None,
+    *,
+    llmenv_plan: Plan,
+    scaling: float | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    plan, key = llmenv_plan, key.to(value.dtype)
+    stores = plan.cache.reserve(module.layer_idx, (key, value), plan.length)  # type: ignore[arg-type]
+    for store, new in zip(stores, (key, value), strict=True):
+        store[plan.row, :, plan.position] = new[0].transpose(0, 1)
+        if plan.copies is not None:
+            target, source, position = plan.copies
+            store[target, :, position] = store[source, :, position]
+    packed, outputs = query[0].transpose(0, 1).to(value.dtype), []
+    heads, key_heads = query.shape[1], key.shape[1]
+    for group in plan.groups:
+        size, _, width, length = group.mask.shape
+        keys, values = (s[:, :, :length] if group.rows is None else s[group.rows, :, :length] for s in stores)
+        queries = packed.index_select(0, group.queries).view(size, width, heads, -1).transpose(1, 2)
+        mask = group.mask
+        if heads != key_heads:  # Heads that share keys become further queries, so keys are not repeated.
+            queries = queries.reshape(size, key_heads, -1, queries.shape[-1])
+            mask = mask.repeat(1, 1, heads // key_heads, 1)
+        mixed = scaled_dot_product_attention(queries, keys, values, mask, scale=scaling)
+        mixed = mixed.reshape(size, heads, width, -1).transpose(1, 2).flatten(0, 1)
+        outputs.append(mixed.index_select(0, group.places))
+    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None], None
+
+
+AttentionInterface.register(_NAME, _attend)
+
+
+@contextmanager
+def packed_attention(config: Any) -> Iterator[None]:
+    """Route a model's attention here for a while. Outside, the model is as plain transformers knows it."""
+    usual, config._attn_implementation = config._attn_implementation, _NAME
+    try:
+        yield
+    finally:
+        config._attn_implementation = usual

@@ -1,0 +1,88 @@
+"""A causal language model with a value head."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from llmenv.policies.lm.cache import Plan, packed_attention
+from llmenv.policies.lm.forest import Trees
+
+Result = TypeVar("Result")
+
+
+class LanguageModel(nn.Module):
+    """Wraps a Hugging Face causal LM, with dropout off.
+
+    The passes return *features*, from which `logits` and `value` follow. On the fast path those are the
+    last hidden states, so the output layer runs only where it is needed, and only for the tokens that
+    matter. The fast path is taken if the model shows, on a small example, that it gives the numbers of a
+    plain pass. Otherwise `slow` says why not, and the features hold the logits of plain passes too.
+
+    Args:
+        max_context: The longest context that will be used. The default is the model's limit, up to 4,096.
+        bf16: Multiply in bfloat16. The default is to do so on CUDA.
+    """
+
+    def __init__(self, lm: Any, *, max_context: int | None = None, bf16: bool | None = None) -> None:
+        super().__init__()
+        from llmenv.policies.lm.probe import why_slow
+
+        self.lm = lm.eval()
+        config = lm.config.get_text_config()
+        limit = getattr(config, "max_position_embeddings", None) or 2**31
+        self.max_context = min(limit, max_context or 4096)
+        self.vocabulary_size, self.width = lm.get_output_embeddings().weight.shape
+        self.value_head = nn.Linear(self.width, 1, device=self.device)
+        nn.init.zeros_(self.value_head.weight)
+        nn.init.zeros_(self.value_head.bias)
+        self.bf16, self.slow = False, ""
+        self.slow = why_slow(self)
+        self.bf16 = self.device.type == "cuda" if bf16 is None else bf16
+
+    @property
+    def device(self) -> torch.device:
+        return self.lm.get_output_embeddings().weight.device
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast("cuda" if self.device.type == "cuda" else "cpu", torch.bfloat16, enabled=self.bf16)
+
+    def forward(self, trees: Trees, nodes: Tensor, head: Callable[[Tensor], Result]) -> Result:
+        """Apply `head` to the features [N, D] of `nodes` [N], which index the flattened `trees`.
+
+        The head runs inside this call because sharded weights are whole only here.
+        """
+        with self.autocast():
+            if self.slow:
+                out = self.lm(input_ids=trees.tokens, use_cache=False, output_hidden_states=True)
+                parts = [x.flatten(0, 1)[nodes].float() for x in (out.hidden_states[-1], out.logits)]
+                return head(torch.cat(parts, 1))
+            # With no mask at all, transformers would take the padding's positions for packed sequences.
+            positions = None if trees.mask is None else trees.positions
+            inputs = {"input_ids": trees.tokens, "position_ids": positions, "attention_mask": trees.mask}
+            hidden = self.lm.base_model(**inputs, use_cache=False).last_hidden_state
+            return head(hidden.flatten(0, 1).index_select(0, nodes))
+
+    def extend(self, tokens: Tensor, plan: Plan) -> Tensor:
+        """[R, D] The features of each row's last token, after writing the packed `tokens` [N] to the cache."""
+        with self.autocast(), packed_attention(self.lm.config):
+            inputs = {"input_ids": tokens[None], "position_ids": plan.position[None], "llmenv_plan": plan}
+            return self.lm.base_model(**inputs, use_cache=False).last_hidden_state[0].index_select(0, plan.last)
+
+    def logits(self, features: Tensor, tokens: Tensor | slice) -> Tensor:
+        """[N, K] The logits of some `tokens`, in float32."""
+        if self.slow:
+            return features[:, -self.vocabulary_size :][:, tokens]
+        head = self.lm.get_output_embeddings()
+        whole = isinstance(tokens, slice) and tokens.stop == self.vocabulary_size
+        weight = head.weight if whole else head.weight[tokens]
+        with self.autocast():
+            return linear(features, weight, None if head.bias is None else head.bias[tokens]).float()
+
+    def value(self, features: Tensor) -> Tensor:
+        """[N] Features are scaled first: those of pretrained models can be in the hundreds."""
+        hidden = features[:, : self.width].float()
+        return self.value_head(nn.functional.layer_norm(hidden, (self.width,))).squeeze(1).float()

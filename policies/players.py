@@ -1,0 +1,29 @@
+"""Players that need nothing but the rules. They run on the device."""
+
+import torch
+from torch import Tensor
+
+from llmenv.games import noise
+from llmenv.games.game import NO_MOVE
+from llmenv.games.games import Games
+
+
+class RandomPlayer:
+    """Plays a uniformly random legal move."""
+
+    def __call__(self, games: Games, mask: Tensor) -> Tensor:
+        return games.random_moves(mask)
+
+
+class GreedyPlayer:
+    """Takes the most that one move can win (material, in chess), and picks at random among equals."""
+
+    def __call__(self, games: Games, mask: Tensor) -> Tensor:
+        rows, chosen = games.rows(mask), torch.zeros_like(games.played)
+        if rows.empty:
+            return chosen
+        moves = games.legal(rows)
+        gains = games.game.gains(rows.take(games.state), moves).masked_fill(moves == NO_MOVE, -torch.inf)
+        best = (gains == gains.amax(1, keepdim=True)).cumsum(1)
+        pick = noise.below(rows.take(games.draw()), best[:, -1])
+        return rows.put(chosen, moves.gather(1, (best <= pick[:, None]).sum(1, keepdim=True)).squeeze(1))

@@ -1,0 +1,50 @@
+"""A token policy with no model."""
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+
+from llmenv.games import noise
+from llmenv.transforms.env import TokenEnv
+from llmenv.transforms.readers import MarkerReader
+
+
+class RandomLegal(TensorDictModuleBase):
+    """Spells a uniformly random legal move, one token a step. It needs no `legal_only`.
+
+    Its choices follow from the env's row seeds, and it can finish a move that another policy began.
+    """
+
+    def __init__(self, env: TokenEnv) -> None:
+        super().__init__()
+        self.in_keys, self.out_keys = [], ["action"]
+        self.games, self.reader = env.games, env.format.reader
+        self.__dict__["append"] = env.append  # Not a submodule: it belongs to the env.
+        lexicon = self.reader.lexicon
+        columns = lexicon.continuations
+        real = (columns < len(lexicon.tokens)).sum(2, keepdim=True)
+        longest = columns.gather(2, (real - 1).clamp(min=0)).squeeze(2)
+        tokens = torch.tensor([*lexicon.tokens, lexicon.tokens[lexicon.end_column]])
+        self._next_token = tokens[longest].to(env.device)  # [words + 1, letters]
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        games, words, span = self.games, self.append.words, self.reader.span()
+        pick = noise.below(noise.mix(games.draw(), 1), games.state.count)
+        word = words.gather(1, pick[:, None]).squeeze(1).long()
+        astray = games.rows((word < span.low) | (word >= span.high))
+        if not astray.empty:
+            others, none = astray.take(words), len(self._next_token) - 1
+            alive = (others >= astray.take(span.low)[:, None]) & (others < astray.take(span.high)[:, None])
+            word = astray.put(word, others.masked_fill(~alive, none).amin(1).long())
+        action = self._next_token.take(word * self._next_token.shape[1] + span.depth)
+        return tensordict.set("action", self._open_answers(action))
+
+    def _open_answers(self, action: Tensor) -> Tensor:
+        """In a format with reasoning, write the opening marker first."""
+        reader = self.reader
+        if not isinstance(reader, MarkerReader) or (answering := reader.answering()) is None:
+            return action
+        (opener,) = reader.lexicon.vocabulary.encode([reader.opener])
+        opening = torch.tensor([opener[length % len(opener)] for length in reader.lengths], device=action.device)
+        return torch.where(answering, action, opening)

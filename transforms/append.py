@@ -1,0 +1,131 @@
+"""From tokens to moves."""
+
+from typing import Literal, get_args
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torch.nn.functional import pad
+from torchrl.data import Categorical, Composite
+
+from llmenv.games.env import flag_spec, reset_mask
+from llmenv.games.errors import InputError
+from llmenv.games.games import Games
+from llmenv.transforms.base import GameTransform
+from llmenv.transforms.readers import Reader, Reading
+
+OnIllegal = Literal["retry", "forfeit", "random"]
+
+
+class AppendToken(GameTransform):
+    """Gathers one token a step, and hands the game a move once a whole legal one has been written.
+
+    An attempt that is anything else sets `illegal` and costs `penalty`. Then the row tries again, up to
+    `attempts` times in all before it forfeits (`retry`), forfeits at once, or has a `random` move played.
+
+    Args:
+        reader: Says where an attempt ends and what it spells. A format supplies it.
+    """
+
+    carried = ("reader", "moves", "words", "failures", "listed")
+
+    def __init__(
+        self,
+        games: Games,
+        reader: Reader,
+        on_illegal: OnIllegal = "retry",
+        *,
+        penalty: float = 1.0,
+        attempts: int = 5,
+    ) -> None:
+        super().__init__(games)
+        if on_illegal not in get_args(OnIllegal):
+            raise InputError(f"on_illegal must be retry, forfeit or random, not {on_illegal!r}")
+        if attempts < 1:
+            raise InputError(f"attempts must be at least 1, not {attempts}")
+        self.reader, self.on_illegal, self.penalty, self.on_host = reader, on_illegal, penalty, reader.on_host
+        self.attempts = attempts if on_illegal == "retry" else 1
+        self._word_of_move = reader.lexicon.word_of_move.to(games.device).int()
+        self._padding = len(reader.lexicon.words)
+        self.failures = self.listed = torch.zeros_like(games.played)
+        width = 1 if games.compact else games.game.max_legal
+        self.moves = torch.zeros(len(games), width, dtype=torch.int32, device=games.device)
+        """[B, M] Each row's legal moves."""
+        self.words = self.moves + self._padding
+        """[B, M] Their numbers in the lexicon."""
+
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        games, token, active = self.games, self._token(tensordict), self.games.live
+        if (stepping := tensordict.get("_step", None)) is not None:
+            active = active & stepping.reshape(-1)
+        reading = self.reader.read(token, active)
+        move = self._match(reading)
+        legal = move != 0
+        illegal = reading.ended & ~legal
+        self.failures = (self.failures + illegal) * ~legal
+        gives_up = illegal & (self.failures >= self.attempts)
+        if self.on_illegal == "random":
+            move = torch.where(illegal, games.random_moves(illegal), move)
+        entries = {"move": move, "ready": legal | gives_up, "rejected": illegal, "pending": active ^ reading.ended}
+        return tensordict.update(entries)
+
+    def _token(self, tensordict: TensorDictBase) -> Tensor:
+        token, size = tensordict.get("action", None), self.reader.lexicon.vocabulary.size
+        if token is None or token.numel() != len(self.games) or token.is_floating_point():
+            raise InputError(f'a step needs td["action"]: one integer token id for each of {len(self.games)} rows')
+        token = token.reshape(-1).long()
+        if self.games.compact:
+            low, high = map(int, token.aminmax())
+            if low < 0 or high >= size:
+                raise InputError(f"token id {low if low < 0 else high} is outside the tokenizer's {size} tokens")
+        return token
+
+    def _match(self, reading: Reading) -> Tensor:
+        """[B] The legal move that each ended attempt spells, or `NO_MOVE`."""
+        games, rows = self.games, self.games.rows(reading.ended)
+        move = torch.zeros_like(games.played)
+        if rows.empty:
+            return move
+        found = rows.take(self.words) == rows.take(reading.word).int()[:, None]
+        move = rows.put(move, (rows.take(self.moves) * found).amax(1).long())
+        if len(self.reader.lexicon.marks) > 1:
+            # A suffix is optional, but one that is written must be true.
+            rows = games.rows((reading.mark != 0) & (move != 0))
+            if not rows.empty:
+                earned = games.game.play(rows.take(games.state), rows.take(move)).mark
+                move = rows.put(move, rows.take(move) * (earned >= rows.take(reading.mark)))
+        return move
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        illegal = tensordict.get("rejected")[:, None]
+        self._list_moves(self.games.played != self.listed)
+        reward = next_tensordict.get("reward") - self.penalty * illegal
+        return next_tensordict.update({"illegal": illegal, "reward": reward})
+
+    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        mask = reset_mask(self.games, tensordict)
+        self.reader.clear(mask)
+        self.failures = self.failures.masked_fill(mask, 0)
+        self._list_moves(mask)
+        return tensordict_reset.set("illegal", torch.zeros_like(mask[:, None]))
+
+    def _list_moves(self, mask: Tensor) -> None:
+        self.listed, rows = self.games.played, self.games.rows(mask)
+        if rows.empty:
+            return
+        moves = self.games.legal(rows)
+        words, spare = self._word_of_move.take(moves), self.moves.shape[1] - moves.shape[1]
+        if spare < 0:
+            self.moves, self.words = pad(self.moves, (0, -spare)), pad(self.words, (0, -spare), value=self._padding)
+        elif spare > 0:
+            moves, words = pad(moves, (0, spare)), pad(words, (0, spare), value=self._padding)
+        self.moves, self.words = rows.put(self.moves, moves.int()), rows.put(self.words, words)
+
+    def transform_action_spec(self, action_spec: Composite) -> Composite:
+        shape, size = action_spec.shape, self.reader.lexicon.vocabulary.size
+        return Composite(
+            action=Categorical(size, shape, device=self.games.device), shape=shape, device=action_spec.device
+        )
+
+    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
+        return observation_spec.set("illegal", flag_spec(self.games))

@@ -1,0 +1,88 @@
+"""The game as one growing text, such as `1. e4 e5 2.`, assembled on the device from tables of tokens."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding
+
+from llmenv.games.errors import InputError
+from llmenv.games.games import Games
+from llmenv.games.history import MARKS
+from llmenv.games.rows import Rows
+from llmenv.games.styles import Transcript
+from llmenv.transforms.formats.base import Format, lengths, squeeze
+from llmenv.transforms.lexicon import lexicon
+from llmenv.transforms.readers import WordReader
+from llmenv.transforms.vocabulary import Vocabulary, padded
+
+MAX_PLY = 50_000
+
+
+class TranscriptFormat(Format):
+    grows = True
+
+    def __init__(self, games: Games, vocabulary: Vocabulary, style: Transcript, max_tokens: int | None) -> None:
+        self.games, self.vocabulary, self.style = games, vocabulary, style
+        words = lexicon(vocabulary, games.game.notation(style.notation), style.lead)
+        self.reader = WordReader(games, words, max_tokens)
+        marks = torch.arange(MARKS).clamp(max=len(words.marks) - 1)
+        self._host_spellings = words.spellings.flatten(0, 1)
+        self._host_spelling_of = (words.word_of_move[:, None] * len(words.marks) + marks).flatten()
+        self._spellings = self._host_spellings.to(games.device)
+        self._spelling_of = self._host_spelling_of.to(games.device)  # By history entry.
+        self._last_two = torch.arange(-2, 0, device=games.device)
+        self._host_before = torch.zeros(0, 1)
+        self.use_starts()
+
+    @property
+    def room(self) -> int:
+        # A truncated game's last observation must fit too: its value is needed.
+        return self.reader.limit + self._longest_reply
+
+    def use_starts(self) -> None:
+        starts, device = self.games.starts, self.games.device
+        last = int(starts.state.ply.max())
+        if last > MAX_PLY:
+            raise InputError(f"a start is at ply {last}, but a transcript counts only to {MAX_PLY}")
+        if len(self._host_before) < last + self.games.capacity + 3:
+            texts = [self.style.before(ply) for ply in range(last + self.games.capacity + 3)]
+            self._host_before = padded(self.vocabulary.encode(texts))
+            self._before = self._host_before.to(device)
+        first_ply = starts.state.ply - starts.length
+        heads = list(zip(starts.origins, first_ply.tolist(), strict=True))
+        distinct = {head: number for number, head in enumerate(dict.fromkeys(heads))}
+        openings = padded(self.vocabulary.encode_prompts([self.style.opening(*head) for head in distinct]))
+        # Each move of the start, then what comes before the next.
+        steps = torch.arange(starts.moves.shape[1])
+        moves = self._host_spellings[self._host_spelling_of[starts.moves.long()]]
+        between = self._host_before[(first_ply[:, None] + steps + 1).clamp(max=last)]
+        line = torch.cat([moves, between], 2).masked_fill((steps >= starts.length[:, None])[..., None], -1)
+        tokens = torch.cat([openings[[distinct[head] for head in heads]], line.flatten(1)], 1)
+        longest = int(lengths(tokens).max())
+        packed, count = squeeze(tokens, longest)
+        self._openings = packed.masked_fill(torch.arange(longest) >= count[:, None], -1).to(device)
+        move, number = self._host_spellings.shape[1], self._host_before.shape[1]
+        two_numbers = int((lengths(self._host_before[1:]) + lengths(self._host_before[:-1])).max())
+        self._longest_reply = 2 * move + two_numbers
+        self.longest_opening = longest + move + number
+        self.width = max(self.longest_opening, self._longest_reply)
+
+    def opening(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        start = rows.take(self.games.start)
+        zeros = torch.zeros_like(start)
+        tokens = torch.cat([self._openings.index_select(0, start), self._since(rows, zeros, zeros)], 1)
+        return squeeze(tokens, self.width)
+
+    def after_move(self, rows: Rows, first: Tensor, shown: Tensor) -> tuple[Tensor, Tensor]:
+        return squeeze(self._since(rows, first, shown), self.width)
+
+    def _since(self, rows: Rows, first: Tensor, shown: Tensor) -> Tensor:
+        """[R, N] with gaps: the plies from `first` on, two at most, each with the text that follows it."""
+        games = self.games
+        index = games.played[:, None] + self._last_two
+        entries = rows.take(games.moves.gather(1, index.clamp(0, games.capacity))).long()  # [R, 2]
+        index, next_ply = rows.take(index), rows.take(games.state.ply)[:, None] + self._last_two + 1
+        moves = embedding(self._spelling_of.take(entries), self._spellings)
+        after = embedding(next_ply.clamp(min=0), self._before)
+        known_move, known_text = index < (first + shown)[:, None], index < first[:, None]
+        parts = [moves.masked_fill(known_move[..., None], -1), after.masked_fill(known_text[..., None], -1)]
+        return torch.cat(parts, 2).flatten(1)

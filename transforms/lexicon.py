@@ -1,0 +1,119 @@
+"""A game's moves in the tokens of one tokenizer: static tables, shared by all rows and positions."""
+
+from bisect import bisect_left
+from functools import cache, cached_property, lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llmenv.games.errors import InputError
+from llmenv.games.styles import Notation
+from llmenv.transforms.vocabulary import Vocabulary, padded
+
+DEAD, ROOT = 0, 1
+"""Nodes of the trie: text that begins no move, and no text yet."""
+NO_WORD = -1
+
+
+class Lexicon:
+    """Every distinct spelling of a move is a *word*: `lead + move + closer`, numbered in sorted order.
+
+    The words that share a prefix are thus a range of numbers. Few tokens occur in any word (under 200 of
+    GPT-2's 50,257 in SAN), and tables have a *column* for each of those alone.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, notation: Notation, lead: str, closer: str) -> None:
+        self.vocabulary, self.marks, self.lead, self.closer = vocabulary, notation.marks, lead, closer
+        self.moves = sorted(set(notation.words[1:]), key=lambda move: move + closer)
+        self.words = [lead + move + closer for move in self.moves]
+        self.numbers = {move: number for number, move in enumerate(self.moves)}
+        self.word_of_move = torch.tensor([len(self.words), *map(self.numbers.get, notation.words[1:])])
+        """By move code. `NO_MOVE` gets a number past the last word."""
+        self.longest = max(map(len, self.words)) + max(map(len, self.marks))
+        if not vocabulary.enders:
+            raise InputError(f"the tokenizer {vocabulary.name} has neither EOS nor white space to end a move")
+        for move in self.moves:
+            if not closer and any(character.isspace() for character in move):
+                raise InputError(f"the move {move!r} holds white space, which would end it early")
+        self._marked = [lead + move + mark + closer for move in self.moves for mark in self.marks]
+        text = "\0".join(self._marked)
+        letters = set(text)
+        used = [p for p in vocabulary.ids if len(p) <= self.longest and letters.issuperset(p) and p in text]
+        end = vocabulary.enders[0]
+        self.tokens = sorted({token for piece in used for token in vocabulary.ids[piece]} | {end})
+        """By column."""
+        self.end_column = self.tokens.index(end)
+        self.continuations = self._find_continuations()
+        """[words + 1, letters, J] The columns that carry a word on from each letter, padded with K."""
+
+    def span(self, prefix: str) -> tuple[int, int]:
+        """The range of the words that start with `prefix`."""
+        return bisect_left(self.words, prefix), bisect_left(self.words, prefix + "\U0010ffff")
+
+    @cached_property
+    def spellings(self) -> Tensor:
+        """[words + 1, marks, L] The tokens that the tokenizer itself would use, padded with −1."""
+        encoded = self.vocabulary.encode(self._marked) + [[]] * len(self.marks)
+        return padded(encoded).view(len(self.words) + 1, len(self.marks), -1)
+
+    @cached_property
+    def trie(self) -> tuple[Tensor, Tensor]:
+        """The automaton that reads moves a token at a time.
+
+        Returns [nodes, K + 1], the node after each column (K is any other token), and [5, nodes]: the word
+        that ends at each node, the mark after it, the range of words that go on from it, and its depth.
+        """
+        nodes, facts = {"": ROOT}, [(NO_WORD, 0, 0, 0, 0), (NO_WORD, 0, 0, len(self.words), 0)]
+        for word in self.words:
+            for size in range(1, len(word) + 1):
+                if (prefix := word[:size]) not in nodes:
+                    nodes[prefix] = len(facts)
+                    number = self.numbers.get(prefix[len(self.lead) :], NO_WORD)
+                    facts.append((number, 0, *self.span(prefix), size))
+        for number, word in enumerate(self.words):
+            for mark, suffix in enumerate(self.marks):
+                for size in range(1, len(suffix) + 1):
+                    if word + suffix[:size] not in nodes:
+                        nodes[word + suffix[:size]] = len(facts)
+                        facts.append((number if size == len(suffix) else NO_WORD, mark, number, number + 1, len(word)))
+        by_letter = {letter: np.zeros(len(facts), np.int32) for letter in {text[-1] for text in nodes if text}}
+        for text, node in nodes.items():
+            if text:
+                by_letter[text[-1]][nodes[text[:-1]]] = node
+        table = np.zeros((len(self.tokens) + 1, len(facts)), np.int32)
+        for column, token in enumerate(self.tokens):
+            piece = self.vocabulary.pieces[token]
+            if piece and by_letter.keys() >= set(piece):
+                table[column] = by_letter[piece[0]]
+                for letter in piece[1:]:
+                    table[column] = by_letter[letter][table[column]]
+        return torch.from_numpy(table.T.copy()), torch.tensor(facts).T.contiguous()
+
+    def _find_continuations(self) -> Tensor:
+        column_of, ids = {token: column for column, token in enumerate(self.tokens)}, self.vocabulary.ids
+
+        @cache
+        def options(rest: str) -> tuple[int, ...]:
+            """The tokens that begin `rest` and leave something that tokens can finish."""
+            if not rest:
+                return (self.end_column,)
+            heads = [size for size in range(1, len(rest) + 1) if rest[:size] in ids and options(rest[size:])]
+            return tuple(column_of[token] for size in heads for token in ids[rest[:size]])
+
+        for word in [*self.words, *filter(None, self.marks)]:
+            if not options(word):
+                raise InputError(f"the tokenizer {self.vocabulary.name} cannot spell {word!r}")
+        depths = max(map(len, self.words)) + 1
+        kinds: dict[tuple[int, ...], int] = {(): 0}
+        kind = np.zeros((len(self.words) + 1, depths), np.int64)
+        for number, word in enumerate(self.words):
+            tails = range(len(word) + 1)
+            kind[number, : len(word) + 1] = [kinds.setdefault(options(word[n:]), len(kinds)) for n in tails]
+        columns = padded(list(kinds)).long()
+        return columns.masked_fill(columns < 0, len(self.tokens))[torch.from_numpy(kind)]
+
+
+@lru_cache(maxsize=8)
+def lexicon(vocabulary: Vocabulary, notation: Notation, lead: str, closer: str = "") -> Lexicon:
+    return Lexicon(vocabulary, notation, lead, closer)

@@ -1,0 +1,97 @@
+"""From positions to tokens."""
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.data import Composite
+
+from llmenv.games.env import number_spec, reset_mask, status
+from llmenv.games.errors import InputError
+from llmenv.games.rows import Rows
+from llmenv.transforms.base import GameTransform
+from llmenv.transforms.formats import Format
+
+
+class Prompt(GameTransform):
+    """Writes the observation as an edit of the model's context: `keep` that many tokens, then append the
+    first `count` of `tokens`.
+
+    That one operation covers the next token, the opponent's reply, a rolled-back attempt, a fresh prompt
+    and a new game. A live row's edit always appends something, if only the last token again, so that a
+    policy gets its next distribution from the edit alone. A game is truncated once another move might
+    not fit into `max_context` tokens.
+    """
+
+    carried = ("length", "last", "base", "anchor", "written")
+
+    def __init__(self, format: Format, max_context: int | None = None) -> None:
+        super().__init__(format.games)
+        self.format, self.max_context, self.on_host = format, max_context, format.on_host
+        self._limit = 2**31 - 1 if max_context is None else max_context
+        zeros = torch.zeros_like(self.games.played)
+        self.length, self.last = zeros, zeros.int()  # Of the context: its length and its last token.
+        self.base, self.anchor = zeros, zeros.int()  # The same, as they were before the current attempt.
+        self.written = zeros  # The plies that the context shows.
+        self.check_starts()
+
+    def check_starts(self) -> None:
+        needed = self.format.longest_opening + self.format.room
+        if needed > self._limit:
+            raise InputError(
+                f"the longest prompt and a move need {needed} tokens, but the context holds {self.max_context}"
+            )
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        games, pending, rejected = self.games, tensordict.get("pending"), tensordict.get("rejected")
+        moved = next_tensordict.get("moved").squeeze(1)
+        # Unless the row moved: append the token, or go back to before a rejected attempt.
+        length = torch.where(rejected, self.base, self.length + pending)
+        token = tensordict.get("action").reshape(-1).int()
+        last = torch.where(pending, token, torch.where(rejected, self.anchor, self.last))
+        tokens = last.new_zeros(len(games), self.format.width)
+        tokens[:, 0] = last
+        keep, count = length - 1, torch.ones_like(length)
+        rows = games.rows(moved)
+        if not rows.empty:
+            new, added = self.format.after_move(rows, rows.take(self.written), rows.take(~rejected))
+            before = rows.take(length) * self.format.grows
+            # A prompt that does not fit is never cut: the game is.
+            fits = (added <= self.format.width) & (before + added <= self._limit)
+            keep, tokens, count = self._edit(rows, fits & (added > 0), (keep, tokens, count), (before, new, added))
+            full = ~fits | (before + added + self.format.room > self._limit)
+            if not games.compact or full.any():
+                games.cut = games.cut | rows.put(torch.zeros_like(moved), full)
+                next_tensordict.update(status(games))
+        idle = ~(pending | rejected | moved | games.live)
+        return self._write(next_tensordict, moved, keep, tokens, count, idle)
+
+    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        games, mask = self.games, reset_mask(self.games, tensordict)
+        tokens = self.last.new_zeros(len(games), self.format.width)
+        tokens[:, 0] = self.last
+        edit, rows = (self.length - 1, tokens, torch.ones_like(self.length)), games.rows(mask)
+        if not rows.empty:
+            new, added = self.format.opening(rows)
+            edit = self._edit(rows, added > 0, edit, (torch.zeros_like(added), new, added))
+        return self._write(tensordict_reset, mask, *edit, torch.zeros_like(mask))
+
+    @staticmethod
+    def _edit(rows: Rows, use: Tensor, old: tuple[Tensor, ...], new: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """The `old` edit of all rows, with the `new` one of the selected rows where `use` is true."""
+        picks = (use, use[:, None], use)
+        parts = zip(picks, old, new, strict=True)
+        return tuple(rows.put(a, torch.where(pick, b, rows.take(a))) for pick, a, b in parts)
+
+    def _write(
+        self, td: TensorDictBase, prompted: Tensor, keep: Tensor, tokens: Tensor, count: Tensor, idle: Tensor
+    ) -> TensorDictBase:
+        self.length, self.last = keep + count, tokens.gather(1, count[:, None] - 1).squeeze(1)
+        self.base = torch.where(prompted, self.length, self.base)
+        self.anchor, self.written = torch.where(prompted, self.last, self.anchor), self.games.played
+        keep, count = torch.where(idle, self.length, keep), count * ~idle
+        return td.update({"keep": keep.int()[:, None], "tokens": tokens, "count": count.int()[:, None]})
+
+    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
+        for name, width in {"keep": 1, "tokens": self.format.width, "count": 1}.items():
+            observation_spec.set(name, number_spec(self.games, torch.int32, width))
+        return observation_spec

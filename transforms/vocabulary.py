@@ -1,0 +1,111 @@
+"""What each token of a Hugging Face tokenizer spells."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llmenv.games.errors import InputError
+
+Tokenizer = Any
+"""A Hugging Face tokenizer. The alias spares an import of transformers."""
+
+
+class Vocabulary:
+    """Byte-level BPE, SentencePiece and characters alike, as a list of plain strings."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer, self.size = tokenizer, len(tokenizer)
+        self.name = getattr(tokenizer, "name_or_path", "") or type(tokenizer).__name__
+        self.eos: int | None = tokenizer.eos_token_id
+        self.pieces = _pieces(tokenizer)
+        """By token: the text it adds after other text. Special tokens add none."""
+        self.ids: dict[str, list[int]] = {}
+        for token, piece in enumerate(self.pieces):
+            if piece:
+                self.ids.setdefault(piece, []).append(token)
+        self.enders = [token for token, piece in enumerate(self.pieces) if piece[:1].isspace()]
+        """The tokens that end a word: EOS first, and all that start with white space."""
+        if self.eos is not None:
+            self.enders.insert(0, self.eos)
+        bos = tokenizer.bos_token_id
+        self.bos: list[int] = [bos] if bos is not None and tokenizer("1")["input_ids"][:1] == [bos] else []
+
+    def text(self, tokens: Sequence[int]) -> str:
+        return "".join([self.pieces[token] for token in tokens])
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Tokens that spell each text exactly when they follow other text, as the tokenizer would choose."""
+        encoded = self._raw(texts)
+        wrong = [n for n, text in enumerate(texts) if self.text(encoded[n]) != text]
+        # SentencePiece puts a space of its own before the text.
+        for n, tokens in zip(wrong, self._raw([texts[n].removeprefix(" ") for n in wrong]), strict=True):
+            encoded[n] = tokens if self.text(tokens) == texts[n] else self._longest_first(texts[n])
+        return encoded
+
+    def encode_prompts(self, texts: Sequence[str], *, chat: bool = False) -> list[list[int]]:
+        """Tokens for texts that begin a context. A chat template writes its own special tokens."""
+        encoded = self._raw(texts)
+        if chat:
+            return encoded
+        for n, text in enumerate(texts):
+            if text.isascii() and self.text(encoded[n]).removeprefix(" ") != text.removeprefix(" "):
+                encoded[n] = self._longest_first(text)
+        return [self.bos + tokens for tokens in encoded]
+
+    def _raw(self, texts: Sequence[str]) -> list[list[int]]:
+        if not texts:
+            return []
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        try:
+            return self.tokenizer(list(texts), **options)["input_ids"]
+        except Exception:  # Tokenizers with no unknown token raise a bare Exception for a missing one.
+            return [self._longest_first(text) for text in texts]
+
+    def _longest_first(self, text: str) -> list[int]:
+        tokens, rest = [], text
+        while rest:
+            size = next((n for n in range(min(len(rest), 16), 0, -1) if rest[:n] in self.ids), None)
+            if size is None:
+                raise InputError(f"the tokenizer {self.name} cannot spell {rest[0]!r}, as in {text[:40]!r}")
+            tokens.append(self.ids[rest[:size]][-1])  # The last, since byte fallbacks come first.
+            rest = rest[size:]
+        return tokens
+
+
+def vocabulary(tokenizer: Tokenizer) -> Vocabulary:
+    """The vocabulary of a tokenizer, shared by the envs that use it."""
+    if not hasattr(tokenizer, "convert_ids_to_tokens"):
+        raise InputError(f"expected a Hugging Face tokenizer, not {type(tokenizer).__name__}")
+    return _cached(tokenizer, len(tokenizer), tokenizer.eos_token_id)
+
+
+@lru_cache(maxsize=4)
+def _cached(tokenizer: Tokenizer, _size: int, _eos: int | None) -> Vocabulary:
+    return Vocabulary(tokenizer)
+
+
+def _pieces(tokenizer: Tokenizer) -> list[str]:
+    tokens = [token or "" for token in tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))]
+    special = set(tokenizer.all_special_ids)
+    special |= {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    join = tokenizer.convert_tokens_to_string if backend is None else getattr(backend.decoder, "decode", None)
+    # A decoder treats the first token differently, so each token is decoded after a plain one.
+    anchor = next((token for token in ("a", "e", "1") if token in tokens), "a")
+    if join is None or join([anchor, anchor]) == f"{anchor} {anchor}":
+        # No decoder, or one that puts spaces between tokens that were never apart.
+        pieces = [token.replace("▁", " ").replace("Ġ", " ").replace("Ċ", "\n") for token in tokens]
+    else:
+        skip = len(join([anchor]))
+        pieces = [join([anchor, token])[skip:] for token in tokens]
+    return ["" if token in special else piece for token, piece in enumerate(pieces)]
+
+
+def padded(sequences: Sequence[Sequence[int]], width: int | None = None) -> Tensor:
+    """[N, width] Token lists as int32 rows that end in −1."""
+    width = max([1, *map(len, sequences)]) if width is None else width
+    rows = [[*tokens, *[-1] * (width - len(tokens))] for tokens in sequences]
+    return torch.tensor(rows, dtype=torch.int32).view(-1, width)
