@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
+from html import escape
 from pathlib import Path
 from typing import Generic, NamedTuple, Self, TypeVar
+from zlib import crc32
 
 import torch
 from torch import Tensor
@@ -97,6 +99,14 @@ class Game(ABC, Generic[S]):
     def render(self, state: S) -> list[str]:
         """Each position as people would draw it in a terminal."""
         return self.describe(state)
+
+    def draw(self, state: S) -> list[str]:
+        """Each position as HTML, for notebooks."""
+        return [f"<pre>{escape(text)}</pre>" for text in self.render(state)]
+
+    def fingerprint(self, state: S) -> Tensor:
+        """[B] A number that is the same for equal positions."""
+        return torch.tensor([crc32(text.encode()) for text in self.describe(state)], device=self.device)
 
     def export(self, record: Record, result: float | None, tags: Mapping[str, str]) -> str:
         """A game as people save it. `result` is the first player's, or None if the game is unfinished."""

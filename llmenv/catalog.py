@@ -7,7 +7,7 @@ import torch
 from llmenv.games.errors import InputError
 from llmenv.games.game import Game
 
-_GAMES = {"chess": "llmenv.games.chess.game:Chess"}
+_GAMES = {"chess": "llmenv.games.chess.game:Chess", "connect4": "llmenv.games.connect4:Connect4"}
 
 
 def find_game(game: str | Game, device: str | torch.device = "cpu") -> Game:

@@ -80,6 +80,11 @@ class Boards(State):
 
         return Chess().to(self.ply.device).list_moves(self, notation, marks=True)
 
+    def _repr_html_(self) -> str:
+        from llmenv.games.chess.drawing import draw_boards
+
+        return "".join(draw_boards(self.take(torch.arange(min(len(self), 8), device=self.ply.device))))
+
     def _lister(self) -> Lister:
         return Lister(self.squares, self.occupied, self.targets, self.counts, tables(self.ply.device))
 

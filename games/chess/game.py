@@ -76,6 +76,14 @@ class Chess(Game[Boards]):
             for ranks in drawings
         ]
 
+    def draw(self, state: Boards) -> list[str]:
+        from llmenv.games.chess.drawing import draw_boards
+
+        return draw_boards(state)
+
+    def fingerprint(self, state: Boards) -> Tensor:
+        return state.seen[:, 0]
+
     def export(self, record: Record, result: float | None, tags: Mapping[str, str]) -> str:
         board = chess.Board(record.start or chess.STARTING_FEN)
         for move in record.moves:
