@@ -1,16 +1,131 @@
 """Players by name."""
 
+import math
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from llmenv.catalog import find_device
 from llmenv.games.errors import InputError
 from llmenv.games.game import Game
 from llmenv.games.games import Player
+from llmenv.games.styles import Style, Template
 from llmenv.policies.players import GreedyPlayer, RandomPlayer
+from llmenv.transforms.formats import find_style
+
+PlayerLike = str | os.PathLike[str] | Player
 
 _SIMPLE = {"random": RandomPlayer, "greedy": GreedyPlayer}
+_ENGINE, _ENDPOINT = "uci:", ("http://", "https://")
 
 
-def find_player(player: str | Player, game: Game) -> Player:
-    if not isinstance(player, str):
+def find_player(
+    player: PlayerLike,
+    game: Game,
+    *,
+    format: str | Style | None = None,
+    temperature: float = 1.0,
+    legal_only: bool = False,
+    attempts: int = 5,
+    device: str | torch.device | None = None,
+    template: str | None = None,
+    answer: str | None = None,
+    reasoning: int | None = None,
+    list_moves: bool = False,
+) -> Player:
+    """The player that a name stands for. A `Player` is returned as it is.
+
+    The names are `random`, `greedy`, `uci:COMMAND`, an endpoint's URL, and a Hugging Face name, model folder
+    or run folder. Engines and endpoints have `close()`. The options concern language models only.
+
+    Args:
+        format: The default is the one on the model's card, else `chat` where there is a chat template or a
+            chat endpoint, else the game's first.
+        attempts: Illegal answers in a row before the model resigns.
+        device: Where a local model runs. The default is the game's.
+        template, answer, reasoning: Replace the `text`, `answer` and `reasoning` of the format's `Template`.
+        list_moves: Add the legal moves to the prompt.
+    """
+    if not isinstance(player, str | os.PathLike):
+        if not callable(player) or isinstance(player, torch.nn.Module):
+            raise InputError(f"expected a player or its name, not {type(player).__name__}: wrap a model in ModelPlayer")
         return player
-    if player in _SIMPLE:
-        return _SIMPLE[player]()
-    raise InputError(f"unknown player {player!r}")
+    if not 0 <= temperature < math.inf:
+        raise InputError(f"the temperature must be 0 or more, not {temperature}")
+    if attempts < 1:
+        raise InputError(f"attempts must be at least 1, not {attempts}")
+    given = None if format is None else find_style(game, format)
+    name = player if isinstance(player, str) else Path(player)
+
+    def style(saved: str | Style | None, chat: bool) -> Style:
+        default = saved or ("chat" if chat and "chat" in game.formats else None)
+        return _restyle(game, given or find_style(game, default), template, answer, reasoning, list_moves)
+
+    if isinstance(name, str) and name in _SIMPLE:
+        return _SIMPLE[name]()
+    if isinstance(name, str) and name.startswith(_ENGINE):
+        from llmenv.policies.engine import Engine, EnginePlayer
+
+        if game.name != "chess":
+            raise InputError(f"a UCI engine plays chess, not {game.name}")
+        return EnginePlayer(Engine.parse(name))
+    if isinstance(name, str) and name.startswith(_ENDPOINT):
+        from llmenv.policies.endpoint import Endpoint, EndpointPlayer
+
+        if legal_only:
+            raise InputError("an endpoint cannot be held to legal moves: that needs a local model")
+        endpoint = Endpoint(name)
+        chosen = style(None, endpoint.api != "completions")
+        return EndpointPlayer(endpoint, game, chosen, temperature=temperature, attempts=attempts)
+
+    from llmenv.policies.lm.loading import load_model
+    from llmenv.policies.lm.player import ModelPlayer
+
+    device = game.device if device is None else find_device(device)
+    lm, tokenizer, card, _ = load_model(name, device, torch.bfloat16 if device.type == "cuda" else torch.float32)
+    chosen = style(card.format if card.game in (None, game.name) else None, bool(tokenizer.chat_template))
+    return ModelPlayer(lm, tokenizer, game, chosen, temperature=temperature, legal_only=legal_only, attempts=attempts)
+
+
+def game_of(player: PlayerLike) -> str | None:
+    """The name of the game that a saved model was trained on, or that a player was built for."""
+    if not isinstance(player, str | os.PathLike):
+        return getattr(getattr(player, "game", None), "name", None)
+    if isinstance(player, str) and (player in _SIMPLE or player.startswith((_ENGINE, *_ENDPOINT))):
+        return None
+    from llmenv.policies.lm.loading import read_card
+
+    return read_card(player if isinstance(player, str) else Path(player)).game
+
+
+def _restyle(
+    game: Game, style: Style, text: str | None, answer: str | None, reasoning: int | None, list_moves: bool
+) -> Style:
+    if text is not None:
+        if not any(f"{{{field}}}" in text for field in ("position", "board", "history", "legal_moves")):
+            raise InputError("the template must show the game, with {position}, {board}, {history} or {legal_moves}")
+        style = (
+            Template(text, chat=style.chat, notation=style.notation) if isinstance(style, Template) else Template(text)
+        )
+    if answer is None and reasoning is None and not list_moves:
+        return style
+    if not isinstance(style, Template):
+        names = " or ".join(name for name, each in game.formats.items() if isinstance(each, Template))
+        raise InputError(f"answer markers, reasoning and listed moves need a template, or the format {names}")
+    text = style.text
+    if answer is not None:  # A prompt that names the old markers must name the new ones.
+        text = _rename_markers(style, Template(text, answer))
+    if list_moves and "{legal_moves}" not in text:
+        head, newline, cue = text.rpartition("\n")
+        text = f"{head}{newline}Legal moves: {{legal_moves}}\n{cue}"
+    reasoning = style.reasoning if reasoning is None else reasoning
+    return replace(style, text=text, answer=style.answer if answer is None else answer, reasoning=reasoning)
+
+
+def _rename_markers(old: Template, new: Template) -> str:
+    if not (old.opener and old.closer):
+        return old.text
+    example = new.answer.replace("{move}", "MOVE").strip()
+    return old.text.replace(f"between {old.opener} and {old.closer}", f"in the form: {example}")
