@@ -55,6 +55,11 @@ class Games(Stateful):
     def __len__(self) -> int:
         return self.played.shape[0]
 
+    def _repr_html_(self) -> str:
+        from llmenv.games.drawing import draw_games
+
+        return draw_games(self)
+
     def seed(self, seed: int | Sequence[int]) -> None:
         if not isinstance(seed, int) and len(seed) != len(self):
             raise InputError(f"got {len(seed)} seeds for {len(self)} games")

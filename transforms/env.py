@@ -59,6 +59,9 @@ class TokenEnv(TransformedEnv):
         """Each row's game as people save it: PGN in chess."""
         return self.games.export()
 
+    def _repr_html_(self) -> str:
+        return self.games._repr_html_()
+
     def use_starts(self, starts: Starts) -> None:
         """Draw games from another pool. Reset the env next; `tokens` may have a new width."""
         self.games.use(starts)
