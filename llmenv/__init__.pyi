@@ -6,3 +6,4 @@ from .factory import make as make
 from .games.errors import InputError as InputError
 from .games.errors import RunError as RunError
 from .games.styles import Template as Template
+from .training.api import train as train

@@ -31,6 +31,14 @@ class Tree:
                 self.depths.append(len(path))
             path.append(node)
 
+    def context(self, node: int) -> list[int]:
+        """The tokens from the root to `node`."""
+        tokens = []
+        while node >= 0:
+            tokens.append(self.tokens[node])
+            node = self.parents[node]
+        return tokens[::-1]
+
 
 class Trees(NamedTuple):
     """Trees padded into a batch."""
@@ -59,15 +67,18 @@ class Forest:
         if keep == 0:
             self._plant(tuple(tokens))
         elif not self.forks and keep < len(self.trees[self._tree]):
-            self._plant((*self.context()[:keep], *tokens))
+            self._plant((*self.trees[self._tree].tokens[:keep], *tokens))
         else:
             del self._path[keep:]
             self.trees[self._tree].grow(self._path, tokens)
         return self._tree, self._path[-1]
 
-    def context(self) -> list[int]:
-        tokens = self.trees[self._tree].tokens
-        return [tokens[node] for node in self._path]
+    def branch(self, keep: int, tokens: Sequence[int]) -> list[tuple[int, int]]:
+        """As `edit`, but says where each of the `tokens` lies."""
+        if not tokens:
+            return []
+        tree, _ = self.edit(keep, tokens)
+        return [(tree, node) for node in self._path[keep:]]
 
     def _plant(self, prompt: tuple[int, ...]) -> None:
         known = self._by_prompt.get(prompt) if self.forks else None

@@ -18,6 +18,7 @@ class Scored(NamedTuple):
     index: Tensor  # type: ignore[assignment]  # [S] Which steps these are.
     log_prob: Tensor  # [S]
     value: Tensor  # [S]
+    probe: Tensor  # [S] The value again, with gradients for the value head alone.
     log_legal: Tensor | None  # [S]
 
 
@@ -44,13 +45,13 @@ class Steps:
     """Flat `data` [N] with an `action` each, placed at the `node` [N] of a `tree` [N] in a forest."""
 
     def __init__(self, forest: Forest, data: TensorDictBase, tree: np.ndarray, node: np.ndarray) -> None:
-        self.forest, self.data, self.node = forest, data, node
+        self.forest, self.data, self.tree, self.node = forest, data, tree, node
         self._order = np.argsort(tree * (int(node.max()) + 2) + node, kind="stable")
         self._bounds = np.searchsorted(tree[self._order], np.arange(len(forest.trees) + 1))
 
     def count(self, trees: Sequence[int]) -> int:
         """How many steps lie in these trees."""
-        return int(np.diff(self._bounds)[list(trees)].sum())
+        return int(np.diff(self._bounds)[np.array(trees, np.int64)].sum())
 
     def score(
         self, run: Callable[..., Scored], sampling: Sampling, trees: Sequence[int], *, legality: bool = False
@@ -71,6 +72,7 @@ class Steps:
             assert action is not None
             inside = None if answering is None else answering.squeeze(1)
             log_prob, log_legal = sampling.score(features, which, action, mask, inside, legality=legality)
-            return Scored(index, log_prob, model.value(features).take(which), log_legal)
+            value, probe = (model.value(each).take(which) for each in (features, features.detach()))
+            return Scored(index, log_prob, value, probe, log_legal)
 
         return run(stacked, nodes, head)

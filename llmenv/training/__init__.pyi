@@ -1,0 +1,2 @@
+from .api import train as train
+from .result import TrainResult as TrainResult

@@ -1,0 +1,116 @@
+"""The model of a run: building it, making it cheap to train, and saving it for plain transformers."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from llmenv.games.errors import InputError
+from llmenv.games.game import Game
+from llmenv.games.styles import Style
+from llmenv.policies.lm.loading import Card, Loaded, load_model, save_model
+from llmenv.policies.lm.model import LanguageModel
+from llmenv.policies.lm.tiny import tiny_model, tiny_tokenizer
+from llmenv.training.settings import Settings
+
+
+def build_model(settings: Settings, game: Game, style: Style) -> tuple[LanguageModel, Any]:
+    """The model to train, and its tokenizer. New weights follow from the seed alone, on every rank."""
+    wanted, value_head = settings.model, None
+    bf16 = settings.precision == "bf16" or (settings.precision == "auto" and game.device.type == "cuda")
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(settings.seed % 2**63)
+        if wanted.name:
+            # Weights that are never updated need no float32 copy.
+            dtype = torch.bfloat16 if bf16 and wanted.lora else torch.float32
+            lm, tokenizer, _, value_head = load_model(wanted.name, torch.device("cpu"), dtype)
+        else:
+            tokenizer = tiny_tokenizer(game, style)
+            sizes = wanted.model_dump(include={"layers", "width", "heads", "context"})
+            lm = tiny_model(tokenizer, style, **sizes)
+        if wanted.lora:
+            _add_lora(lm, wanted.lora)
+        model = LanguageModel(lm.to(game.device), bf16=bf16)
+    if value_head is not None:
+        model.value_head.load_state_dict(value_head)
+    if not wanted.train_embeddings:
+        lm.get_input_embeddings().requires_grad_(False)
+        lm.get_output_embeddings().requires_grad_(False)
+    if wanted.gradient_checkpointing:
+        # Transformers' own switch works only in training mode, which would turn dropout on.
+        for block in blocks(model):
+            block.forward = partial(_recomputed, block.forward)
+    return model, tokenizer
+
+
+def blocks(model: LanguageModel) -> list[nn.Module]:
+    """The transformer's layers."""
+    lists = (module for module in model.lm.modules() if isinstance(module, nn.ModuleList))
+    return list(max(lists, key=lambda each: sum(weight.numel() for weight in each.parameters())))
+
+
+def trained_weights(model: nn.Module) -> dict[str, Tensor]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def frozen_copy(model: LanguageModel) -> LanguageModel:
+    """A copy that shares the weights that are never trained. Nothing may take gradients through it."""
+    return deepcopy(model, {id(weight): weight for weight in model.parameters() if not weight.requires_grad})
+
+
+@torch.no_grad()
+def copy_weights(source: dict[str, Tensor], model: nn.Module) -> None:
+    for name, weight in trained_weights(model).items():
+        weight.copy_(source[name])
+
+
+@contextmanager
+def without_lora(model: LanguageModel) -> Iterator[LanguageModel]:
+    layers = _lora_layers(model.lm).values()
+    for layer in layers:
+        layer.enable_adapters(False)
+    try:
+        yield model
+    finally:
+        for layer in layers:
+            layer.enable_adapters(True)
+
+
+@torch.no_grad()
+def save(folder: Path, model: LanguageModel, tokenizer: Any, card: Card) -> None:
+    """Write the model with any LoRA weights merged in."""
+    weights = None
+    if layers := _lora_layers(model.lm):
+        weights = {k.replace(".base_layer", ""): v for k, v in model.lm.state_dict().items() if ".lora_" not in k}
+        for name, layer in layers.items():
+            base = weights[f"{name}.weight"]
+            weights[f"{name}.weight"] = (base + layer.get_delta_weight("default")).to("cpu", base.dtype)
+    save_model(folder, Loaded(model.lm, tokenizer, card, model.value_head.state_dict()), weights)
+
+
+def _add_lora(lm: Any, rank: int) -> None:
+    try:
+        from peft import LoraConfig, get_peft_model
+    except ImportError:
+        raise InputError("model.lora needs peft: install llmenv with its `lora` extra") from None
+    from transformers.pytorch_utils import Conv1D
+
+    transposed = any(isinstance(module, Conv1D) for module in lm.modules())
+    config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=transposed)
+    get_peft_model(lm, config)  # It changes the layers in place.
+
+
+def _lora_layers(lm: nn.Module) -> dict[str, Any]:
+    return {name: module for name, module in lm.named_modules() if hasattr(module, "get_delta_weight")}
+
+
+def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)

@@ -1,0 +1,109 @@
+"""The positions that a run trains on, and the ones that it never sees."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from llmenv.games import noise
+from llmenv.games.errors import InputError
+from llmenv.games.files.skips import Skips
+from llmenv.games.game import NO_MOVE, Game
+from llmenv.games.games import Games
+from llmenv.games.starts import Starts
+from llmenv.policies.players import GreedyPlayer
+from llmenv.training.settings import Positions
+
+_FROM_FILE = 32_768  # Positions kept from a file.
+_HELD_OUT = 8  # One position in so many.
+
+
+def derive(seed: int, *counters: int) -> int:
+    """A seed for one purpose."""
+    key = torch.tensor(noise.signed(seed))
+    for counter in counters:
+        key = noise.mix(key, counter)
+    return int(key) % 2**63
+
+
+def is_held_out(starts: Starts) -> Tensor:
+    """[N] By the position alone, so that no order of moves and no seed can bring one into training."""
+    return (noise.below(noise.mix(starts.game.fingerprint(starts.state), 0), _HELD_OUT) == 0) & (starts.state.ply > 0)
+
+
+def held_out_starts(game: Game, plies: tuple[int, int], count: int) -> Starts:
+    """Random-play positions that no pool of `Pools` holds. They are the same for every run."""
+    starts = Starts.random(game, plies, count=2 * _HELD_OUT * max(count, 32), seed=derive(0, -1))
+    unseen = is_held_out(starts).nonzero().flatten()[:count]
+    if not len(unseen):
+        raise InputError(f"evaluation.plies = {list(plies)} leaves no position to hold out")
+    return starts.take(unseen)
+
+
+class Pools:
+    """Makes a pool of starts for each seed: from random play, from a file, or a mix."""
+
+    def __init__(self, game: Game, settings: Positions, skips: Skips, given: Starts | None = None) -> None:
+        self.game, self.settings, self.given = game, settings, given
+        if given is None and settings.file:
+            self.given = Starts.from_file(
+                game, Path(settings.file), plies=settings.plies, count=_FROM_FILE, skips=skips
+            )
+
+    def draw(self, seed: int) -> Starts:
+        wanted = self.settings
+        given = 0 if self.given is None else round(wanted.count * (1 - wanted.random_share))
+        parts = [self._played(wanted.count - given, derive(seed, 0))] if given < wanted.count else []
+        if self.given is not None and given:
+            picks = torch.randint(len(self.given), (given,), generator=torch.Generator().manual_seed(derive(seed, 1)))
+            parts.append(self.given.take(picks).play_on(wanted.random_plies, seed=derive(seed, 2)))
+        pool = sum(parts[1:], parts[0])
+        seen = ~is_held_out(pool)
+        return pool.where(seen) if seen.any() else pool
+
+    def _played(self, count: int, seed: int) -> Starts:
+        wanted = self.settings
+        greedy, winning = round(count * wanted.greedy_share), round(count * wanted.winning_share)
+        pool = Starts.random(self.game, wanted.plies, count=max(1, count - greedy - winning), seed=seed)
+        for number, (size, wins) in enumerate([(greedy, False), (winning, True)]):
+            if size and (found := self._from_greedy_games(size, derive(seed, number), wins)) is not None:
+                pool += found
+        return pool
+
+    def _from_greedy_games(self, count: int, seed: int, winning: bool) -> Starts | None:
+        """Positions that the greedy player meets against a random one, or those that it can win at once."""
+        low, high = self.settings.plies
+        games = Games(self.game.to("cpu"), max(16, count // (2 if winning else 8)), seed=seed, capacity=high + 1)
+        games.reset(~games.cut)
+        side, origin, parts = games.draw_side(), games.as_starts(), []
+        for ply in range(high + 1):
+            ours = games.live & (games.state.turn == side)
+            keep = (
+                _can_win(games, ours)
+                if winning
+                else ours & (noise.below(noise.mix(games.draw(), 3), high // 16 + 1) == 0)
+            )
+            if ply >= low and keep.any():
+                parts.append(
+                    replace(origin, state=games.state, moves=games.moves[:, :ply], length=games.played).where(keep)
+                )
+            move = torch.where(ours, GreedyPlayer()(games, ours), games.random_moves(games.live & ~ours))
+            games.play(move, games.live)
+        if not parts:
+            return None
+        found = sum(parts[1:], parts[0])
+        return found.take(
+            torch.randperm(max(count, len(found)), generator=torch.Generator().manual_seed(seed))[:count] % len(found)
+        )
+
+
+def _can_win(games: Games, mask: Tensor) -> Tensor:
+    rows = games.rows(mask)
+    if rows.empty:
+        return mask
+    moves = games.legal(rows)
+    row, column = (moves != NO_MOVE).nonzero(as_tuple=True)
+    after = games.game.play(rows.take(games.state).take(row), moves[row, column])
+    lost = torch.tensor([ending.value < 0 for ending in games.game.endings])[after.ending]
+    return rows.put(mask, torch.bincount(row[lost], minlength=len(moves)) > 0)
