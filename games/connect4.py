@@ -110,6 +110,9 @@ class Connect4(Game[Discs]):
     def render(self, state: Discs) -> list[str]:
         return ["\n".join(map(" ".join, [*rows, "1234567"])) for rows in _diagrams(state)]
 
+    def fingerprint(self, state: Discs) -> Tensor:
+        return state.mine + (state.mine | state.theirs)  # The sum fixes each column's height and its discs.
+
     def read(self, path: Path, skips: Skips | None) -> Iterator[tuple[Record, bool]]:
         """One position a line. The rest of a line is ignored, as solvers' test sets put a score there."""
         with open_text(path) as text:

@@ -54,6 +54,8 @@ def test_random_games_match_a_plain_oracle():
         assert GAME.describe(state) == [oracle.diagram() for oracle in oracles]
         assert GAME.list_moves(state) == [oracle.legal() for oracle in oracles]
         assert [GAME.endings[n].name for n in state.ending] == [oracle.ending() for oracle in oracles]
+        pairs = set(zip(GAME.describe(state), GAME.fingerprint(state).tolist(), strict=True))
+        assert len(pairs) == len(dict(pairs)) == len(set(dict(pairs).values()))
         endings |= {oracle.ending() for oracle in oracles}
         oracles, state = [o for o in oracles if o.legal()], state.take(state.count.nonzero().flatten())
     assert endings == {"", "four in a row", "full board"}
