@@ -29,6 +29,23 @@ class Puzzle:
     rating: int | None = None
     themes: tuple[str, ...] = ()
 
+    def follow(self, position: Record, move: str) -> Record | bool:
+        """After the solver's legal `move` in `position`: solved, failed, or the next position to solve.
+
+        Any mate solves a puzzle, unless it is listed as a move to avoid.
+        """
+        board = parse_fen(position.start or chess.STARTING_FEN)
+        for each in (*position.moves, move):
+            board.push(chess.Move.from_uci(each))
+        if move in self.avoid or board.is_checkmate():
+            return move not in self.avoid
+        if not self.solution:
+            return move in self.best or not self.best
+        wanted, *rest = self.solution[len(position.moves) - len(self.position.moves) :]
+        if move != wanted or len(rest) < 2:
+            return move == wanted
+        return Record(position.start, (*position.moves, move, rest[0]))
+
 
 def parse_lichess_puzzle(line: int, row: Row) -> Puzzle:
     """A puzzle whose first listed move is the opponent's."""

@@ -1,0 +1,71 @@
+"""The positions, openings and puzzles of an evaluation."""
+
+import os
+import random
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from llmenv.evaluation.settings import Settings
+from llmenv.games.errors import InputError
+from llmenv.games.files.skips import Skips
+from llmenv.games.game import Game
+from llmenv.games.starts import ANY_PLY, Starts
+
+Item = TypeVar("Item")
+
+_POSITIONS, _RANDOM_PLIES = 200, (0, 80)
+_RANDOM_OPENING, _BOOK_OPENING = (4, 4), (8, 8)
+_STREAM = 0x6576616C << 16  # Keeps these positions apart from those that training draws with the same seed.
+
+
+def sample(items: Iterable[Item], limit: int | None, seed: int) -> list[Item]:
+    """All items, or an even sample of `limit` in their order, since files are often sorted."""
+    rng, kept = random.Random(seed), list[tuple[int, Item]]()
+    for seen, item in enumerate(items):
+        slot = seen if limit is None or seen < limit else rng.randrange(seen + 1)
+        if limit is None or slot < limit:
+            kept[slot : slot + 1] = [(seen, item)]
+    return [item for _, item in sorted(kept, key=lambda pair: pair[0])]
+
+
+def find_positions(game: Game, settings: Settings, skips: Skips) -> tuple[Starts, int]:
+    """The positions for validity, and how many more were left out because the game is over in them."""
+    source, limit, seed = settings.positions, settings.limit, settings.seed
+    if source is None:
+        return Starts.random(game, settings.plies or _RANDOM_PLIES, count=limit or _POSITIONS, seed=seed + _STREAM), 0
+    if isinstance(source, str) and " " in source and not (Path(source).suffix or os.path.exists(source)):  # noqa: PTH110
+        source = [source]  # One FEN, not a file.
+    if isinstance(source, Starts):
+        starts = source.take(torch.tensor(sample(range(len(source)), limit, seed), dtype=torch.int64))
+    elif not isinstance(source, str | os.PathLike):
+        starts = Starts.of(game, sample(source, limit, seed))
+    elif _holds_games(game, Path(source), settings.strict):
+        plies = settings.plies or ANY_PLY
+        return Starts.from_file(game, source, plies=plies, count=limit or _POSITIONS, seed=seed, skips=skips), 0
+    else:
+        starts = Starts.of(game, sample((record for record, _ in game.read(Path(source), skips)), limit, seed))
+    if settings.plies is not None:
+        raise InputError("plies choose among random play or a file's whole games, not among given positions")
+    over = starts.state.ending != 0
+    if over.all():
+        raise InputError("the game is already over in every given position")
+    return starts.where(~over), int(over.sum())
+
+
+def find_openings(game: Game, settings: Settings, skips: Skips) -> Starts:
+    """A start for each game. Each opening comes twice in a row, once for either side."""
+    pairs, seed = (settings.games + 1) // 2, settings.seed
+    if settings.openings is None:
+        pool = Starts.random(game, _RANDOM_OPENING, count=pairs, seed=seed + 2 * _STREAM)
+    else:
+        pool = Starts.from_file(game, settings.openings, plies=_BOOK_OPENING, count=pairs, seed=seed, skips=skips)
+    return pool.take(torch.arange(settings.games) // 2 % len(pool))
+
+
+def _holds_games(game: Game, path: Path, strict: bool) -> bool:
+    if path.is_fifo():
+        raise InputError(f"{path} is a pipe: positions must come from a file that can be read twice")
+    return next((whole_game for _, whole_game in game.read(path, Skips(strict))), False)

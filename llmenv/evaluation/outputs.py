@@ -1,0 +1,38 @@
+"""The files that an evaluation writes."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from llmenv.games.errors import InputError
+from llmenv.games.files.text import FilePath
+
+_MODEL_FILES = ("*config.json", "*.safetensors", "tokenizer*", "llmenv.json", "metrics.jsonl", "model/*")
+
+
+def check_outputs(outputs: Sequence[FilePath | None], inputs: Sequence[object]) -> None:
+    """Refuse an output that cannot be written, or that would replace an input or another output."""
+    taken = [Path(each) for each in inputs if isinstance(each, str | os.PathLike) and os.path.exists(each)]  # noqa: PTH110
+    taken += [file for folder in taken for pattern in _MODEL_FILES for file in folder.glob(pattern)]
+    paths = [Path(each) for each in outputs if each is not None]
+    for number, path in enumerate(paths):
+        try:
+            existed = path.exists()
+            if existed and any(path.samefile(each) for each in taken):
+                raise InputError(f"{path} is an input of this evaluation: write to another file")
+            if path.resolve() in [each.resolve() for each in paths[:number]]:
+                raise InputError(f"{path} is named for two outputs")
+            if not path.is_fifo():  # Its reader would take the test for the end.
+                path.open("a").close()
+            if not existed:
+                path.resolve().unlink()
+        except OSError as error:
+            raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+@contextmanager
+def line_writer(path: FilePath | None) -> Iterator[Callable[[str], None]]:
+    """A function that writes a line and flushes it, so that an interrupted run loses none."""
+    with Path(os.devnull if path is None else path).open("w", encoding="utf-8", errors="replace") as file:
+        yield lambda line: print(line, file=file, flush=True)

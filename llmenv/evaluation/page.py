@@ -1,0 +1,61 @@
+"""Results as HTML, with no script and no outside file. The templates escape all text."""
+
+from collections import defaultdict
+from functools import cache
+from itertools import chain, zip_longest
+from typing import TYPE_CHECKING
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from llmenv.evaluation.answers import Answer
+from llmenv.evaluation.plots import bar_chart
+from llmenv.evaluation.referee import referee_for
+from llmenv.evaluation.summary import Row, Section
+from llmenv.games.quoting import printable
+
+if TYPE_CHECKING:
+    from llmenv.evaluation.result import Evaluation
+
+_GOOD, _BAD = "#6aa5d8", "#e59a88"
+_MOST_LETTERS = 160
+
+
+def render_report(result: "Evaluation", *, whole: bool) -> str:
+    """A page of its own if `whole`, and otherwise a shorter part for a notebook."""
+    parts: list[tuple[Section, list[tuple[Section, str]]]] = []
+    for section in result.sections():
+        if section.about:
+            parts.append((section, []))
+        else:
+            parts[-1][1].append((section, bar_chart(section.rows, _BAD if "fail" in section.title else _GOOD)))
+    failed = _varied_failures(result.validity.answers, 12 if whole else 4) if result.validity else []
+    failures = [(answer, referee_for(result.game).draw(answer.position, answer.name)) for answer in failed]
+    template = _templates().get_template("page.html" if whole else "report.html")
+    return template.render(result=result, parts=parts, failures=failures, whole=whole)
+
+
+def render_comparison(headings: list[str], rows: list[tuple[str, list[Row | None]]]) -> str:
+    return _templates().get_template("comparison.html").render(headings=headings, rows=rows)
+
+
+def _varied_failures(answers: list[Answer], most: int) -> list[Answer]:
+    """Failed answers that take turns among the reasons, and show no position twice for one reason."""
+    by_reason: dict[str, dict[str, Answer]] = defaultdict(dict)
+    for answer in answers:
+        if answer.reason:
+            by_reason[answer.reason].setdefault(answer.position, answer)
+    turns = chain.from_iterable(zip_longest(*(each.values() for each in by_reason.values())))
+    return [answer for answer in turns if answer][:most]
+
+
+def _excerpt(text: str) -> str:
+    """The end of a long reply, since that is where the move is."""
+    return printable(text if len(text) <= _MOST_LETTERS else f"…{text[-_MOST_LETTERS:]}")
+
+
+@cache
+def _templates() -> Environment:
+    loader = PackageLoader("llmenv.evaluation", ".")
+    templates = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    templates.filters |= {"excerpt": _excerpt, "printable": printable}
+    return templates

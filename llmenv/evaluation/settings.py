@@ -1,0 +1,83 @@
+"""What to measure, and how."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from llmenv.games.errors import InputError
+from llmenv.games.files.text import FilePath
+from llmenv.games.game import Game
+from llmenv.games.record import Record
+from llmenv.games.starts import Starts
+from llmenv.games.styles import Style
+from llmenv.players import PlayerLike
+
+_LEAST = {"samples": 0, "limit": 1, "attempts": 1, "games": 0, "max_moves": 1, "batch": 1}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The options of `evaluate` and of `llmenv eval`."""
+
+    game: str | Game | None = None
+    """The default is the one on the model's card, else chess."""
+    format: str | Style | None = None
+    """This and the next four set a language model's prompt, as in `find_player`."""
+    template: str | None = None
+    answer: str | None = None
+    reasoning: int | None = None
+    list_moves: bool = False
+    temperature: float | None = None
+    """The default is 1, or that of a ready-made player."""
+    attempts: int | None = None
+    """Tries at a move before it counts as failed or forfeits a game. The default is 5, or the player's."""
+    legal_only: bool = False
+    """Hold local models to legal moves in games and puzzles. Validity always has the whole vocabulary."""
+
+    positions: Starts | FilePath | Sequence[str | Record] | None = None
+    """For validity: a file, one position or a list. By default, positions after random play."""
+    plies: tuple[int, int] | None = None
+    """How far into a game the positions lie. The default is 0–80 for random play, and anywhere in a file's games."""
+    samples: int | None = None
+    """First tries in each position: by default 8, or 1 for an engine or an endpoint. With 0, skip validity."""
+    limit: int | None = None
+    """The most positions, and the most puzzles. The default is all that a file lists, or 200 from games."""
+
+    games: int = 0
+    opponent: PlayerLike = "random"
+    openings: FilePath | None = None
+    """A file that games start from. By default they start after four random plies."""
+    max_moves: int = 200
+    """The player's moves before a game is truncated."""
+    puzzles: FilePath | None = None
+    engine: str | None = None
+    """A UCI engine that measures centipawn loss, as in `stockfish,depth=10`."""
+
+    save_answers: FilePath | None = None
+    save_games: FilePath | None = None
+    report: FilePath | None = None
+    strict: bool = False
+    """Stop at a bad record in a file, instead of skipping it."""
+    device: str | torch.device = "cpu"
+    batch: int | None = None
+    """Rows that are played at once. The default is 64 for a large model on the CPU, and otherwise 512."""
+    seed: int = 0
+    progress: bool = False
+    """Show progress bars on a terminal's stderr."""
+
+    def __post_init__(self) -> None:
+        for name, least in _LEAST.items():
+            value = getattr(self, name)
+            if value is not None and (not isinstance(value, int) or value < least):
+                raise InputError(f"{name} must be a whole number from {least} up, not {value!r}")
+        if self.temperature is not None and not 0 <= self.temperature < float("inf"):
+            raise InputError(f"the temperature must be 0 or more, not {self.temperature}")
+        if self.plies is not None and not 0 <= self.plies[0] <= self.plies[1] <= 10_000:
+            raise InputError(f"plies must go from low to high within 0–10,000, not {self.plies[0]}–{self.plies[1]}")
+        if self.samples == 0 and not (self.games or self.puzzles):
+            raise InputError("with 0 samples, no games and no puzzles there is nothing to measure")
+        if self.samples == 0 and (self.save_answers or self.positions is not None):
+            raise InputError("positions and saved answers need at least 1 sample")
+        if not self.games and (self.save_games or self.openings or self.opponent != "random"):
+            raise InputError("an opponent, openings and saved games need a number of games, as in --games 20")

@@ -1,0 +1,100 @@
+"""The measures as labelled rows, for the terminal, the page and comparisons alike."""
+
+from typing import NamedTuple
+
+from llmenv.evaluation.matches import Match
+from llmenv.evaluation.puzzles import Puzzles
+from llmenv.evaluation.validity import Validity
+from llmenv.games.quoting import printable
+from llmenv.statistics import Estimate, Rate
+
+_OUTCOMES = {
+    "wins": "Wins",
+    "draws": "Draws",
+    "losses": "Losses",
+    "forfeit_wins": "Wins by forfeit",
+    "forfeit_losses": "Losses by forfeit",
+    "truncated": "Truncated",
+}
+_MOST_THEMES = 12
+
+
+class Row(NamedTuple):
+    label: str
+    measure: Rate | Estimate
+    spec: str = ".1%"
+    """How its numbers are formatted."""
+    headline: bool = False
+
+    @property
+    def value(self) -> str:
+        return "–" if self.measure.value is None else format(self.measure.value, self.spec)
+
+    @property
+    def interval(self) -> str:
+        if self.measure.value is None or self.measure.interval is None:
+            return ""
+        return " to ".join(format(end, self.spec) for end in self.measure.interval)
+
+    @property
+    def total(self) -> str:
+        return f"{self.measure.total:,}"
+
+
+class Section(NamedTuple):
+    title: str
+    rows: list[Row]
+    about: str = ""
+    """What was measured. A section without it is a breakdown of the one before, and can be plotted."""
+
+
+def validity_sections(validity: Validity) -> list[Section]:
+    legal, samples = validity.moves.total(), validity.samples
+    rows = [
+        Row("Legal at first try", validity.first_try, headline=True),
+        validity.attempts > 1 and Row(f"Legal within {validity.attempts} tries", validity.after_retries),
+        validity.readable and Row("Legal in any readable spelling", validity.readable),
+        validity.legal_mass and Row("Probability mass on legal moves", validity.legal_mass),
+        samples > 1 and Row(f"Distinct legal moves in {samples} samples", validity.distinct_per_position, ".2f", True),
+        Row("Distinct legal moves overall", Estimate(len(validity.moves), legal), ",.0f"),
+        Row("Entropy of legal moves, bits", Estimate(validity.entropy, legal), ".2f"),
+        validity.centipawn_loss and Row("Centipawn loss of legal tries", validity.centipawn_loss, ".0f"),
+    ]
+    about = f"{_count(validity.positions, 'position')} × {_count(samples, 'sample')}"
+    sections = [Section("Validity", [row for row in rows if row], about)]
+    if validity.reasons:  # With no failure, every breakdown would say 100%.
+        sections += _breakdown("Why first tries fail", validity.reasons)
+        sections += _breakdown("Legal by ply", validity.by_ply) + _breakdown("Legal by piece", validity.by_piece)
+    return sections
+
+
+def match_sections(match: Match, material: bool) -> list[Section]:
+    rows = [
+        *(Row(_OUTCOMES[outcome], rate) for outcome, rate in match.outcomes.items()),
+        Row("Elo difference", match.elo, "+z.0f", headline=True),
+        material and Row("Material lead", match.material, "+z.1f", headline=True),
+        match.centipawn_loss and Row("Centipawn loss", match.centipawn_loss, ".0f", headline=True),
+    ]
+    about = f"{len(match.played):,} against {match.opponent}, up to {_count(match.max_moves, 'move')}"
+    return [Section("Games", [row for row in rows if row], about)]
+
+
+def puzzle_sections(puzzles: Puzzles) -> list[Section]:
+    rows = [
+        Row("Puzzles solved", puzzles.share("solved"), headline=True),
+        Row("Failed by a wrong move", puzzles.share("wrong")),
+        Row("Failed by an illegal move", puzzles.share("illegal")),
+    ]
+    return [
+        Section("Puzzles", rows, f"{puzzles.solved:,} of {puzzles.total:,} solved"),
+        *_breakdown("Solved by rating", puzzles.by_rating),
+        *_breakdown("Solved by theme", dict(list(puzzles.by_theme.items())[:_MOST_THEMES])),
+    ]
+
+
+def _breakdown(title: str, rates: dict[str, Rate]) -> list[Section]:
+    return [Section(title, [Row(printable(label[:40]), rate) for label, rate in rates.items()])] if rates else []
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

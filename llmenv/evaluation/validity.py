@@ -1,0 +1,187 @@
+"""How often a player's moves are legal, how varied they are, and why they fail."""
+
+import json
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from llmenv.evaluation.accuracy import centipawn_loss
+from llmenv.evaluation.answers import Answer, collect_answers
+from llmenv.evaluation.asking import adjusted, writes
+from llmenv.evaluation.mass import legal_mass
+from llmenv.evaluation.outputs import line_writer
+from llmenv.evaluation.progress import progress_bar
+from llmenv.evaluation.settings import Settings
+from llmenv.games.errors import RunError
+from llmenv.games.games import Player
+from llmenv.games.record import Record
+from llmenv.games.starts import Starts
+from llmenv.games.styles import Template
+from llmenv.policies.engine import Engine
+from llmenv.policies.lm.player import ModelPlayer
+from llmenv.statistics import Estimate, Rate, mean
+
+_MOST_BANDS = 10
+
+
+@dataclass(frozen=True)
+class Validity:
+    """First tries in a set of positions. Intervals allow for the likeness of one position's samples."""
+
+    answers: list[Answer] = field(repr=False)
+    """By position. Failed requests are not among them."""
+    samples: int
+    attempts: int
+    failed_requests: int = 0
+    legal_mass: Estimate | None = None
+    centipawn_loss: Estimate | None = None
+    """Of the legal first tries."""
+
+    @property
+    def legal_rate(self) -> float:
+        """The share of first tries that the env accepts."""
+        return self.first_try.successes / self.first_try.total
+
+    @cached_property
+    def first_try(self) -> Rate:
+        return _rate(self.answers, _accepted)
+
+    @cached_property
+    def after_retries(self) -> Rate:
+        return _rate((each for each in self.answers if not each.cut_short), lambda each: each.attempts is not None)
+
+    @cached_property
+    def readable(self) -> Rate | None:
+        """First tries in which `llmenv check` finds a legal move, in any spelling."""
+        return None if self.answers[0].readable is None else _rate(self.answers, lambda each: bool(each.readable))
+
+    @cached_property
+    def positions(self) -> int:
+        return len({each.number for each in self.answers})
+
+    @cached_property
+    def distinct_per_position(self) -> Estimate:
+        """Different legal moves among a position's first tries."""
+        moves = [{each.move for each in group} - {None} for group in _grouped(self.answers, _number).values()]
+        return mean([len(each) for each in moves], least=0, most=self.samples)
+
+    @cached_property
+    def moves(self) -> Counter[str]:
+        """How often each legal move was the first try, over all positions."""
+        return Counter(each.name for each in self.answers if each.move)
+
+    @property
+    def entropy(self) -> float:
+        """Of `moves`, in bits."""
+        total = self.moves.total()
+        return sum((count / total * math.log2(total / count) for count in self.moves.values()), 0.0)
+
+    @cached_property
+    def by_ply(self) -> dict[str, Rate]:
+        last = max(each.ply for each in self.answers)
+        width = next((width for width in (1, 2, 5, 10) if last < width * _MOST_BANDS), 20)
+        bands = _grouped(self.answers, lambda each: min(each.ply // width, _MOST_BANDS - 1) * width)
+
+        def name(low: int) -> str:
+            high = max(last, low) if low == (_MOST_BANDS - 1) * width else min(last, low + width - 1)
+            return str(low) if low == high else f"{low}–{high}"
+
+        return {name(low): _rate(bands[low], _accepted) for low in sorted(bands)}
+
+    @cached_property
+    def by_piece(self) -> dict[str, Rate]:
+        """Among the answers that tell which piece they move, the commonest piece first."""
+        groups = _grouped((each for each in self.answers if each.piece), lambda each: each.piece)
+        return {piece: _rate(groups[piece], _accepted) for piece in sorted(groups, key=lambda key: -len(groups[key]))}
+
+    @cached_property
+    def reasons(self) -> dict[str, Rate]:
+        """The share of all first tries that fail for each reason, the commonest first."""
+        counts = Counter(each.reason for each in self.answers if each.reason)
+        return {reason: self._failing(reason) for reason, _ in counts.most_common()}
+
+    def to_dict(self) -> dict[str, Any]:
+        measures = ("first_try", "after_retries", "readable", "legal_mass", "centipawn_loss")
+        splits = ("by_ply", "by_piece", "reasons")
+        return {
+            "legal_rate": self.legal_rate,
+            **{name: getattr(self, name) for name in ("positions", "samples", "attempts", "failed_requests")},
+            **{name: (measure := getattr(self, name)) and measure.to_dict() for name in measures},
+            "variety": {
+                "distinct_per_position": self.distinct_per_position.to_dict(),
+                "distinct_moves": len(self.moves),
+                "entropy_bits": self.entropy,
+                "commonest": dict(self.moves.most_common(10)),
+            },
+            **{name: {key: rate.to_dict() for key, rate in getattr(self, name).items()} for name in splits},
+        }
+
+    def _failing(self, reason: str) -> Rate:
+        return _rate(self.answers, lambda each: each.reason == reason)
+
+
+def measure_validity(
+    player: Player, starts: Starts, samples: int, batch: int, engine: Engine | None, settings: Settings
+) -> Validity:
+    answers, attempts = [], player.attempts if writes(player) else 1
+    if isinstance(player, ModelPlayer) and not player.temperature:
+        attempts = 1  # A retry would repeat the first.
+    with (
+        adjusted(player, legal_only=False, attempts=attempts),
+        line_writer(settings.save_answers) as save,
+        progress_bar("Validity", len(starts) * samples, settings.progress) as bar,
+    ):
+        for answer in collect_answers(player, starts, samples, batch, settings.seed):
+            save(json.dumps(answer.to_dict()))
+            answers.append(answer)
+            bar.advance()
+    given = sorted((each for each in answers if not each.error), key=_number)
+    if not given:
+        raise RunError(f"every request failed: {answers[0].error}")
+    failed = sum(bool(each.error or each.cut_short) for each in answers)
+    loss = engine and centipawn_loss(engine, _played(starts, given), settings.progress)
+    return Validity(given, samples, attempts, failed, _mass(player, starts, batch, settings.progress), loss)
+
+
+def _mass(player: Player, starts: Starts, batch: int, progress: bool) -> Estimate | None:
+    if not isinstance(player, ModelPlayer) or (isinstance(player.style, Template) and player.style.reasoning):
+        return None  # After free reasoning there is no one distribution over moves.
+    masses: list[float] = []
+    with progress_bar("Legal mass", len(starts), progress) as bar:
+        for rows in torch.arange(len(starts)).split(min(batch, 64)):
+            masses += legal_mass(player, starts.take(rows))
+            bar.advance(len(rows))
+    return mean(masses, least=0, most=1)
+
+
+def _played(starts: Starts, answers: list[Answer]) -> list[list[Record]]:
+    """For each position, the game after each of its legal first tries."""
+    records = starts.records()
+    return [
+        [Record(records[number].start, (*records[number].moves, each.move)) for each in group if each.move]
+        for number, group in _grouped(answers, _number).items()
+    ]
+
+
+def _rate(answers: Iterable[Answer], counts: Callable[[Answer], bool]) -> Rate:
+    return Rate.pooled([(sum(map(counts, group)), len(group)) for group in _grouped(answers, _number).values()])
+
+
+def _grouped(answers: Iterable[Answer], key: Callable[[Answer], Any]) -> dict[Any, list[Answer]]:
+    groups = defaultdict(list)
+    for answer in answers:
+        groups[key(answer)].append(answer)
+    return groups
+
+
+def _number(answer: Answer) -> int:
+    return answer.number
+
+
+def _accepted(answer: Answer) -> bool:
+    return answer.move is not None
