@@ -70,6 +70,10 @@ class GameEnv(EnvBase):
         games.cut = games.cut | (games.played >= games.capacity)
         return self._observe(moved, reward=games.settle()[:, None])
 
+    def _skip_tensordict(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """A step that leaves out every row. TorchRL's own would repeat the last `moved` and reward."""
+        return self._observe(torch.zeros_like(self.games.cut), reward=self.games.settle()[:, None])
+
     def _observe(self, moved: Tensor, **more: Tensor) -> TensorDictBase:
         entries = {"moved": moved[:, None], "ply": self.games.state.ply.int()[:, None]}
         return TensorDict(entries | status(self.games) | more, self.batch_size, device=self.device)

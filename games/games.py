@@ -1,6 +1,7 @@
 """A batch of games in progress."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Sequence, Sized
 from typing import Protocol
 
 import torch
@@ -61,13 +62,19 @@ class Games(Stateful):
         return draw_games(self)
 
     def seed(self, seed: int | Sequence[int]) -> None:
-        if not isinstance(seed, int) and len(seed) != len(self):
+        if not isinstance(seed, Sized):
+            seed = operator.index(seed)  # NumPy's integers are not ints.
+        elif len(seed) != len(self):
             raise InputError(f"got {len(seed)} seeds for {len(self)} games")
         self.seeds = noise.row_seeds(seed, len(self), self.device)
         self.episode = torch.zeros_like(self.seeds)
 
     def use(self, starts: Starts) -> None:
         """Draw from another pool. This drops the games in progress: reset every row next."""
+        if starts.game.name != self.game.name:
+            raise InputError(f"these starts are positions of {starts.game.name}, not of {self.game.name}")
+        if not len(starts):
+            raise InputError("the list of starting positions is empty")
         for row in starts.state.ending.nonzero().flatten().tolist():
             position, ending = starts.game.describe(starts.state)[row], int(starts.state.ending[row])
             raise InputError(f"cannot start from {position!r}: the game is over ({self.game.endings[ending].name})")

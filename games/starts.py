@@ -36,6 +36,11 @@ class Starts:
     @classmethod
     def of(cls, game: Game, positions: Sequence[str | Record | None] = (None,)) -> Self:
         """Start from given positions: texts such as FENs, records, or None for the initial position."""
+        if isinstance(positions, str | Record):
+            positions = [positions]
+        for each in positions:
+            if not isinstance(each, str | Record | None):
+                raise InputError(f"a starting position is a string or a Record, not {type(each).__name__}")
         records = [each if isinstance(each, Record) else Record(each) for each in positions]
         if not records:
             raise InputError("the list of starting positions is empty")
@@ -60,6 +65,7 @@ class Starts:
     @classmethod
     def random(cls, game: Game, plies: tuple[int, int], *, count: int = 4096, seed: int = 0) -> Self:
         """Start after random moves: a number of them drawn from `plies`, both ends included."""
+        _check_sample(plies, count)
         return cls.of(game).take(torch.zeros(count, dtype=torch.int64)).play_on(plies, seed=seed)
 
     @classmethod
@@ -78,6 +84,7 @@ class Starts:
         A whole game gives each position in which a move was made, if the number of moves before it is
         within `plies`. Positions that are already over are left out.
         """
+        _check_sample(plies, count)
         rng, seen, sample = random.Random(seed), 0, list[tuple[int, Record]]()
         for record, whole_game in game.read(Path(path), skips):
             last = len(record.moves)
@@ -99,9 +106,8 @@ class Starts:
 
     def play_on(self, plies: tuple[int, int], *, seed: int = 0) -> Self:
         """These starts after further random moves. A move that would end the game is not made."""
+        _check_sample(plies, len(self))
         low, high = plies
-        if not 0 <= low <= high:
-            raise InputError(f"plies must be a range from low to high, not {plies}")
         keys = noise.row_seeds(seed, len(self), self.length.device)
         wanted = low + noise.below(noise.mix(keys, -1), high - low + 1)
         state, moves, length = self.state, pad(self.moves, (0, high + 1)), self.length
@@ -145,6 +151,13 @@ class Starts:
     def records(self) -> list[Record]:
         plain = self.game.notation(self.game.plain)
         return [Record(o, history.spell(line, plain)) for o, line in zip(self.origins, self.lines(), strict=True)]
+
+
+def _check_sample(plies: tuple[int, int], count: int) -> None:
+    if not isinstance(plies, Sequence) or len(plies) != 2 or not 0 <= plies[0] <= plies[1]:
+        raise InputError(f"plies must be a range from low to high, not {plies}")
+    if count < 1:
+        raise InputError(f"the number of starting positions must be at least 1, not {count}")
 
 
 @cache

@@ -1,7 +1,9 @@
 """`make`: the whole stack of transforms."""
 
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
+from numbers import Integral, Real
 from pathlib import Path
 
 import torch
@@ -67,13 +69,12 @@ def make(
         compile: Run each step as one compiled graph.
         seed: One for the batch, or one a row.
     """
-    for name, value in {"num_envs": num_envs, "max_moves": max_moves}.items():
-        if value < 1:
-            raise InputError(f"{name} must be at least 1, not {value}")
+    _check_counts(num_envs=num_envs, max_moves=max_moves, max_context=1 if max_context is None else max_context)
+    _check_rewards(penalty=penalty, result=result, material=material, legal=legal)
     rules, tokenizer = find_game(game, device), _find_tokenizer(tokenizer)
     if opponent is None and color != "mover":
         raise InputError(f"color={color!r} needs an opponent: without one, the model moves for both sides")
-    starts = _find_starts(rules, positions, random_plies, seed if isinstance(seed, int) else 0)
+    starts = _find_starts(rules, positions, random_plies, 0 if isinstance(seed, Sized) else int(seed))
     games = Games(rules, num_envs, starts, seed=seed, capacity=2 * max_moves + 2, compact=False if compile else None)
     writing = make_format(games, tokenizer, format)
     append = AppendToken(games, writing.reader, on_illegal, penalty=penalty)
@@ -92,6 +93,18 @@ def make(
     if compile:
         env.compile_step()
     return env
+
+
+def _check_counts(**counts: object) -> None:
+    for name, value in counts.items():
+        if not isinstance(value, Integral) or int(value) < 1:
+            raise InputError(f"{name} must be at least 1, and a whole number, not {value!r}")
+
+
+def _check_rewards(**rewards: object) -> None:
+    for name, value in rewards.items():
+        if not isinstance(value, Real) or not math.isfinite(value):
+            raise InputError(f"{name} must be a finite number, not {value!r}")
 
 
 def _find_tokenizer(tokenizer: Tokenizer) -> Tokenizer:

@@ -18,7 +18,8 @@ class RandomLegal(TensorDictModuleBase):
 
     def __init__(self, env: TokenEnv) -> None:
         super().__init__()
-        self.in_keys, self.out_keys = [], ["action"]
+        self.in_keys: list[str] = []
+        self.out_keys = ["action"]
         self.games, self.reader = env.games, env.format.reader
         self.__dict__["append"] = env.append  # Not a submodule: it belongs to the env.
         lexicon = self.reader.lexicon

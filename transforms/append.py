@@ -71,7 +71,7 @@ class AppendToken(GameTransform):
 
     def _token(self, tensordict: TensorDictBase) -> Tensor:
         token, size = tensordict.get("action", None), self.reader.lexicon.vocabulary.size
-        if token is None or token.numel() != len(self.games) or token.is_floating_point():
+        if token is None or token.numel() != len(self.games) or token.is_floating_point() or token.dtype == torch.bool:
             raise InputError(f'a step needs td["action"]: one integer token id for each of {len(self.games)} rows')
         token = token.reshape(-1).long()
         if self.games.compact:

@@ -1,6 +1,7 @@
 """Any TorchRL transform, for the rows that moved only."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -26,7 +27,8 @@ class Conditional(Compose):
         gather: Hand the transform the chosen rows alone, instead of choosing from its output. This keeps
             the other rows out of its statistics and spares their cost, but reads the mask on the host.
             The default is to gather for a `VecNormV2` that pools its rows. One that keeps statistics
-            for each row has those of the skipped rows put back instead.
+            for each row has those of the skipped rows put back instead. A partial reset, too, leaves the
+            other rows' statistics alone, and pooled ones do not learn from it.
     """
 
     def __init__(self, transform: Transform, when: Condition = "moved", *, gather: bool | None = None) -> None:
@@ -35,11 +37,13 @@ class Conditional(Compose):
             raise InputError(f"Conditional wraps forward transforms, but {transform} changes the action")
         norms = [each for each in transform.modules() if isinstance(each, VecNormV2) and each.stateful]
         self._per_row = [each for each in norms if not each.reduce_batch_dims]
-        self.when, self.gather = when, len(norms) > len(self._per_row) if gather is None else gather
+        self._pooled = [each for each in norms if each.reduce_batch_dims]
+        self.when, self.gather = when, bool(self._pooled) if gather is None else gather
         if self.gather and self._per_row:
             raise InputError("gather=True changes the batch size, so VecNormV2 needs reduce_batch_dims=True")
         self.on_host = self.gather
         self._created: set[Any] = set()
+        self._started = False
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         mask, given = self._mask(next_tensordict), leaves(next_tensordict)
@@ -60,13 +64,8 @@ class Conditional(Compose):
         return mask.reshape(td.shape)
 
     def _run_on_all(self, mask: Tensor, td: TensorDictBase, next_td: TensorDictBase) -> dict[Any, Any]:
-        statistics = [(s, s.clone()) for norm in self._per_row for s in (norm._loc, norm._var)]
-        # A copy, since a transform may write into its input.
-        outputs = leaves(super()._step(td, next_td.clone()))
-        for current, before in statistics:
-            for key, old in leaves(before).items():
-                current.get(key).copy_(select(mask, current.get(key), old))
-        return outputs
+        with self._learning_only(mask):
+            return leaves(super()._step(td, next_td.clone()))  # A copy, since a transform may write into its input.
 
     def _run_on_chosen(self, mask: Tensor, td: TensorDictBase, next_td: TensorDictBase) -> dict[Any, Any]:
         index = mask.nonzero().flatten()
@@ -81,7 +80,26 @@ class Conditional(Compose):
         }
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
-        given = set(leaves(tensordict_reset))
-        tensordict_reset = super()._reset(tensordict, tensordict_reset)
-        self._created = set(leaves(tensordict_reset)) - given
+        given, mask = set(leaves(tensordict_reset)), tensordict.get("_reset", None)
+        with ExitStack() as guards:
+            if mask is not None and self._started:
+                guards.enter_context(self._learning_only(mask.reshape(tensordict_reset.shape)))
+                for norm in self._pooled:
+                    if not norm.frozen:
+                        guards.callback(norm.freeze().unfreeze)
+            tensordict_reset = super()._reset(tensordict, tensordict_reset)
+        self._created, self._started = set(leaves(tensordict_reset)) - given, True
+        for norm in self._per_row:
+            if norm._count.shape != norm._loc.shape:
+                # Stock `VecNormV2` counts once for all rows, but here each row learns at its own pace.
+                norm._count = norm._loc.apply(lambda loc, count: count.expand_as(loc).clone(), norm._count)
         return tensordict_reset
+
+    @contextmanager
+    def _learning_only(self, mask: Tensor) -> Iterator[None]:
+        """Afterwards, put back the statistics that the rows outside `mask` keep for themselves."""
+        statistics = [(s, s.clone()) for norm in self._per_row for s in (norm._loc, norm._var, norm._count)]
+        yield
+        for current, before in statistics:
+            for key, old in leaves(before).items():
+                current.get(key).copy_(select(mask, current.get(key), old))

@@ -104,7 +104,8 @@ class TokenEnv(TransformedEnv):
         if stepping is not None:
             out = self._step_rows(tensordict)
             observed = out.select(*self.observation_keys).exclude("moved", "illegal")
-            return out.update(self._merge(stepping.reshape(-1), observed, tensordict.select(*leaves(observed))))
+            before = tensordict.select(*leaves(observed), strict=False)
+            return out.update(self._merge(stepping.reshape(-1), observed, before))
         if self._compiled is None:
             return self._step_rows(tensordict)
         out = self._compiled(tensordict.select("action", *self.observation_keys, strict=False))
@@ -115,6 +116,12 @@ class TokenEnv(TransformedEnv):
 
     def _step_rows(self, tensordict: TensorDictBase) -> TensorDictBase:
         return super()._step(tensordict)
+
+    def _skip_tensordict(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """A step that leaves out every row. TorchRL's own would repeat the last flags and drop the token."""
+        if "ready" in tensordict:  # The tokens have been read.
+            return self.transform._step(tensordict, self.base_env._skip_tensordict(tensordict))
+        return self._step(tensordict.copy().set("_step", torch.zeros_like(self.games.cut)))
 
     @staticmethod
     def _merge(mask: Tensor, new: TensorDictBase, old: TensorDictBase) -> TensorDictBase:

@@ -69,9 +69,15 @@ class Prompt(GameTransform):
         games, mask = self.games, reset_mask(self.games, tensordict)
         tokens = self.last.new_zeros(len(games), self.format.width)
         tokens[:, 0] = self.last
-        edit, rows = (self.length - 1, tokens, torch.ones_like(self.length)), games.rows(mask)
+        edit: tuple[Tensor, ...] = (self.length - 1, tokens, torch.ones_like(self.length))
+        rows = games.rows(mask)
         if not rows.empty:
             new, added = self.format.opening(rows)
+            if self.format.on_host:  # `check_starts` could not foresee an opponent's first move in these formats.
+                fits = added <= min(self.format.width, self._limit)
+                full = ~fits | (added + self.format.room > self._limit)
+                games.cut = games.cut | rows.put(torch.zeros_like(mask), full)  # The first step reports it.
+                added = torch.where(fits, added, 1)
             edit = self._edit(rows, added > 0, edit, (torch.zeros_like(added), new, added))
         return self._write(tensordict_reset, mask, *edit, torch.zeros_like(mask))
 

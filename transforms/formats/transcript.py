@@ -69,7 +69,9 @@ class TranscriptFormat(Format):
     def opening(self, rows: Rows) -> tuple[Tensor, Tensor]:
         start = rows.take(self.games.start)
         zeros = torch.zeros_like(start)
-        tokens = torch.cat([self._openings.index_select(0, start), self._since(rows, zeros, zeros)], 1)
+        # A new game has had one ply at most. Rows that are in mid-game must not overflow the width either.
+        _, last_ply = self._since(rows, zeros, zeros).chunk(2, 1)
+        tokens = torch.cat([self._openings.index_select(0, start), last_ply], 1)
         return squeeze(tokens, self.width)
 
     def after_move(self, rows: Rows, first: Tensor, shown: Tensor) -> tuple[Tensor, Tensor]:
