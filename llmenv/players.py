@@ -17,7 +17,7 @@ from llmenv.transforms.formats import find_style
 
 PlayerLike = str | os.PathLike[str] | Player
 
-_SIMPLE = {"random": RandomPlayer, "greedy": GreedyPlayer}
+_SIMPLE: dict[str, type[Player]] = {"random": RandomPlayer, "greedy": GreedyPlayer}
 _ENGINE, _ENDPOINT = "uci:", ("http://", "https://")
 
 
@@ -128,4 +128,4 @@ def _rename_markers(old: Template, new: Template) -> str:
     if not (old.opener and old.closer):
         return old.text
     example = new.answer.replace("{move}", "MOVE").strip()
-    return old.text.replace(f"between {old.opener} and {old.closer}", f"in the form: {example}")
+    return old.text.replace(f"between {old.opener} and {old.closer}", f'in the form "{example}"')

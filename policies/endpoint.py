@@ -80,8 +80,9 @@ class Endpoint:
             if chat:
                 choice = self._client.chat.completions.create(messages=[{"role": "user", "content": prompt}], **request)
                 text = choice.choices[0].message.content
-            else:
-                text = self._client.completions.create(prompt=prompt, **request).choices[0].text
+            else:  # The client's method for this route is deprecated, but servers of base models live by it.
+                response: Any = self._client.post("/completions", body={"prompt": prompt, **request}, cast_to=object)
+                text = response["choices"][0]["text"]
             return Reply(self._redact(text or ""))
         except self._openai.OpenAIError as error:
             status = getattr(error, "status_code", None)

@@ -15,11 +15,17 @@ CAP = 1000
 
 def centipawn_loss(engine: Engine, groups: Sequence[Sequence[Record]], progress: bool) -> Estimate:
     """The mean over groups, such as games, of the mean loss by the last move of each record in the group."""
-    score = cache(lambda record: engine.score(record).capped(CAP))
+    score, best_move = cache(lambda record: engine.score(record).capped(CAP)), cache(engine.best_move)
+
+    def loss(after: Record) -> int:
+        before = Record(after.start, after.moves[:-1])
+        drop = score(before) + score(after)  # The second score is the other side's.
+        # After the engine's own choice, a drop only shows that the second search saw further.
+        return drop if drop > 0 and best_move(before) != after.moves[-1] else 0
+
     means = []
     with progress_bar("Centipawn loss", sum(map(len, groups)), progress) as bar:
         for group in filter(None, groups):
-            # After the move it is the other side's score, so the loss is the sum.
-            means.append(fmean(max(0, score(Record(each.start, each.moves[:-1])) + score(each)) for each in group))
+            means.append(fmean(map(loss, group)))
             bar.advance(len(group))
     return mean(means, least=0)

@@ -68,7 +68,8 @@ def collect_answers(player: Player, starts: Starts, samples: int, batch: int, se
         if first.move:
             return answer._replace(move=plain[first.move], name=names[first.move])
         if verdict is None:
-            return answer._replace(reason="illegal" if text in known else "malformed")
+            (legal,) = game.list_moves(starts.state.take(torch.tensor([number])), notation)
+            return answer._replace(reason=UNFRAMED if text in legal else "illegal" if text in known else "malformed")
         return answer._replace(reason=str(verdict.reason or UNFRAMED), explanation=verdict.explanation)
 
     keys = row_keys(seed, 0, len(starts) * samples)

@@ -43,8 +43,8 @@ def find_positions(game: Game, settings: Settings, skips: Skips) -> tuple[Starts
     elif not isinstance(source, str | os.PathLike):
         starts = Starts.of(game, sample(source, limit, seed))
     elif _holds_games(game, Path(source), settings.strict):
-        plies = settings.plies or ANY_PLY
-        return Starts.from_file(game, source, plies=plies, count=limit or _POSITIONS, seed=seed, skips=skips), 0
+        plies, count = settings.plies or ANY_PLY, limit or _POSITIONS
+        return Starts.from_file(game, Path(source), plies=plies, count=count, seed=seed, skips=skips), 0
     else:
         starts = Starts.of(game, sample((record for record, _ in game.read(Path(source), skips)), limit, seed))
     if settings.plies is not None:
@@ -61,7 +61,8 @@ def find_openings(game: Game, settings: Settings, skips: Skips) -> Starts:
     if settings.openings is None:
         pool = Starts.random(game, _RANDOM_OPENING, count=pairs, seed=seed + 2 * _STREAM)
     else:
-        pool = Starts.from_file(game, settings.openings, plies=_BOOK_OPENING, count=pairs, seed=seed, skips=skips)
+        path = Path(settings.openings)
+        pool = Starts.from_file(game, path, plies=_BOOK_OPENING, count=pairs, seed=seed, skips=skips)
     return pool.take(torch.arange(settings.games) // 2 % len(pool))
 
 

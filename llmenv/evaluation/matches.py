@@ -122,7 +122,7 @@ def play_match(
                 played.append(game)
     counted = [game for game in played if game.ending != _ABORTED]
     moves = [[Record(game.record.start, game.record.moves[: ply + 1]) for ply in game.own] for game in counted]
-    loss = engine and centipawn_loss(engine, moves, settings.progress)
+    loss = centipawn_loss(engine, moves, settings.progress) if engine else None
     return Match(counted, names[1], settings.max_moves, len(played) - len(counted), loss)
 
 

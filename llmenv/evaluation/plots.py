@@ -3,10 +3,19 @@
 from base64 import b64encode
 from collections.abc import Sequence
 from io import BytesIO
+from typing import Any
 
 from llmenv.evaluation.summary import Row
 
 _INK, _FAINT = "#30343a", "#e3e5e8"
+_STYLE: dict[Any, object] = {
+    "font.size": 9,
+    "font.family": "sans-serif",
+    "svg.fonttype": "none",
+    "svg.hashsalt": "llmenv",  # The same results give the same page.
+    "text.parse_math": False,  # Labels come from files, so they must not be read as TeX.
+    "text.usetex": False,
+}
 
 
 def bar_chart(rows: Sequence[Row], color: str) -> str:
@@ -17,9 +26,7 @@ def bar_chart(rows: Sequence[Row], color: str) -> str:
 
     values = [row.measure.value or 0 for row in rows]
     ends = [row.measure.interval or (0, 0) for row in rows]
-    style = {"font.size": 9, "font.family": "sans-serif", "svg.fonttype": "none", "svg.hashsalt": "llmenv"}
-    # Labels come from files, so they must not be read as TeX.
-    with rc_context({**style, "text.parse_math": False, "text.usetex": False, "text.color": _INK}):
+    with rc_context(_STYLE):
         figure = Figure(figsize=(4.8, 0.45 + 0.25 * len(rows)), layout="constrained")
         axes, places = figure.subplots(), range(len(rows))
         axes.barh(places, values, height=0.66, color=color, zorder=2)

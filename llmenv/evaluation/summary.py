@@ -61,7 +61,7 @@ def validity_sections(validity: Validity) -> list[Section]:
         validity.centipawn_loss and Row("Centipawn loss of legal tries", validity.centipawn_loss, ".0f"),
     ]
     about = f"{_count(validity.positions, 'position')} × {_count(samples, 'sample')}"
-    sections = [Section("Validity", [row for row in rows if row], about)]
+    sections = [Section("Validity", [row for row in rows if isinstance(row, Row)], about)]
     if validity.reasons:  # With no failure, every breakdown would say 100%.
         sections += _breakdown("Why first tries fail", validity.reasons)
         sections += _breakdown("Legal by ply", validity.by_ply) + _breakdown("Legal by piece", validity.by_piece)
@@ -76,7 +76,7 @@ def match_sections(match: Match, material: bool) -> list[Section]:
         match.centipawn_loss and Row("Centipawn loss", match.centipawn_loss, ".0f", headline=True),
     ]
     about = f"{len(match.played):,} against {match.opponent}, up to {_count(match.max_moves, 'move')}"
-    return [Section("Games", [row for row in rows if row], about)]
+    return [Section("Games", [row for row in rows if isinstance(row, Row)], about)]
 
 
 def puzzle_sections(puzzles: Puzzles) -> list[Section]:

@@ -144,7 +144,7 @@ def measure_validity(
     if not given:
         raise RunError(f"every request failed: {answers[0].error}")
     failed = sum(bool(each.error or each.cut_short) for each in answers)
-    loss = engine and centipawn_loss(engine, _played(starts, given), settings.progress)
+    loss = centipawn_loss(engine, _played(starts, given), settings.progress) if engine else None
     return Validity(given, samples, attempts, failed, _mass(player, starts, batch, settings.progress), loss)
 
 

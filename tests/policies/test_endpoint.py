@@ -1,0 +1,203 @@
+import itertools
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import chess
+import pytest
+import torch
+
+from llmenv.catalog import find_game
+from llmenv.evaluation import evaluate
+from llmenv.games import Games, Starts
+from llmenv.games.errors import InputError, RunError
+from llmenv.players import find_player
+from llmenv.policies.lm.player import ModelPlayer
+from llmenv.policies.text import write_prompts
+from tests.support import models
+from tests.support.endpoint import first_legal, serve, tagged
+
+pytest.importorskip("openai")
+
+CHESS = find_game("chess")
+KEY = "sk-test-0123456789"
+
+
+@pytest.fixture(autouse=True)
+def key(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+@pytest.mark.parametrize("format", ["pgn", "chessgpt", "uci", "fen", "squares"])
+def test_a_prompt_is_the_text_that_a_local_model_sees(format):
+    tokenizer = models.tokenizer()
+    player = ModelPlayer(models.model(tokenizer), tokenizer, CHESS, format)
+    starts = Starts.random(CHESS, (0, 9), count=6) + Starts.of(CHESS, ["4k3/8/8/8/8/8/8/4K2R b K - 3 9"]).play_on(
+        (3, 3)
+    )
+    td = player.observe(starts)
+    seen = [tokenizer.decode(tokens[:count]) for tokens, count in zip(td["tokens"], td["count"], strict=True)]
+    assert write_prompts(player.style, Games(CHESS, 7, starts), range(7), opener=True) == seen
+
+
+def test_the_last_tagged_move_counts_and_other_spellings_are_only_readable():
+    replies = iter(["<answer>e5</answer>? No: <answer> e4 </answer>", "e4", "<answer>e2e4</answer>", "<answer>e4", ""])
+    with serve(lambda _: next(replies)) as server:
+        validity = evaluate(f"{server.url},concurrency=1", positions=[chess.STARTING_FEN] * 5, attempts=1).validity
+    assert [each.move for each in validity.answers] == ["e2e4", None, None, None, None]
+    assert [each.readable for each in validity.answers] == [True, True, True, True, False]
+    assert {(each["path"], each["model"], each["authorization"]) for each in server.requests} == {
+        ("/v1/chat/completions", "mock", f"Bearer {KEY}")
+    }
+
+
+def test_a_transcript_goes_to_the_completions_api():
+    with serve(lambda _: " Nf3 Nc6 2. e4") as server:
+        result = evaluate(server.url, format="pgn", positions=chess.STARTING_FEN, temperature=0.5)
+    (request,) = server.requests
+    assert (request["path"], request["temperature"]) == ("/v1/completions", 0.5)
+    assert request["prompt"].endswith("1.")
+    assert result.validity.answers[0].move == "g1f3"
+
+
+def test_an_illegal_answer_is_tried_again_with_another_seed():
+    replies = iter(["<answer>Ke2</answer>", "<answer>e4</answer>"])
+    with serve(lambda _: next(replies)) as server:
+        validity = evaluate(server.url, positions=[chess.STARTING_FEN]).validity
+    assert (validity.legal_rate, validity.after_retries.value) == (0, 1)
+    assert len({request["seed"] for request in server.requests}) == 2
+
+
+def test_a_busy_server_is_asked_again():
+    calls = itertools.count()
+    with serve(lambda prompt: (429, {}) if next(calls) < 2 else tagged(prompt)) as server:
+        validity = evaluate(server.url, limit=1).validity
+    assert (validity.legal_rate, validity.failed_requests, len(server.requests)) == (1, 0, 3)
+
+
+@pytest.mark.parametrize("fault", [(500, {"error": f"bad key {KEY}"}), (200, {"choices": []}), (200, "text")])
+def test_a_failed_request_is_no_illegal_move_and_shows_no_key(fault, tmp_path):
+    saved, report = tmp_path / "answers.jsonl", tmp_path / "report.html"
+    with serve(lambda prompt: fault if " b " in prompt else f"{KEY} {tagged(prompt)}") as server:
+        result = evaluate(f"{server.url},retries=0", limit=12, save_answers=saved)
+    result.save_report(report)
+    black = sum(" b " in json.loads(line)["fen"] for line in saved.read_text().splitlines())
+    assert 0 < black == result.validity.failed_requests == 12 - result.validity.first_try.total
+    assert result.validity.legal_rate == 1
+    assert KEY not in saved.read_text() + report.read_text() + json.dumps(result.to_dict())
+
+
+def test_a_failed_request_is_no_forfeit():
+    with serve(lambda prompt: (500, {}) if " b " in prompt else tagged(prompt)) as server:
+        match = evaluate(f"{server.url},retries=0", samples=0, games=4, max_moves=2).games
+        player, games = find_player(f"{server.url},retries=0", CHESS), Games(CHESS, 1, Starts.random(CHESS, (1, 1)))
+        with pytest.raises(RunError, match="HTTP 500"):
+            player(games, torch.tensor([True]))
+    assert (match.aborted, [(game.side, game.outcome) for game in match.played]) == (2, [("white", "truncated")] * 2)
+
+
+def test_a_server_that_goes_away_stops_the_run_and_earlier_answers_are_saved(tmp_path):
+    calls = itertools.count()
+    with (
+        serve(lambda prompt: tagged(prompt) if next(calls) < 3 else (503, {})) as server,
+        pytest.raises(RunError, match="in a row"),
+    ):
+        evaluate(f"{server.url},retries=0,concurrency=1", limit=100, save_answers=tmp_path / "saved")
+    rows = [json.loads(line) for line in (tmp_path / "saved").read_text().splitlines()]
+    assert [row["answer"] for row in rows[:4]] == [*(first_legal(row["fen"]) for row in rows[:3]), None]
+
+
+def test_a_refused_key_stops_at_once_and_is_not_shown():
+    with serve(lambda _: (401, {"error": f"{KEY} is wrong"})) as server, pytest.raises(RunError) as caught:
+        evaluate(server.url, limit=1)
+    assert "401" in str(caught.value)
+    assert KEY not in str(caught.value)
+
+
+def test_a_server_that_wants_max_completion_tokens_gets_it():
+    refusal = (400, {"error": {"message": "Use 'max_completion_tokens' instead."}})
+    with serve(lambda prompt: refusal if "max_tokens" in server.requests[-1] else tagged(prompt)) as server:
+        assert evaluate(f"{server.url},concurrency=1,max_tokens=99", limit=2).validity.legal_rate == 1
+    assert [request.get("max_completion_tokens") for request in server.requests] == [None, 99, 99]
+
+
+def test_concurrency_is_used_and_bounded():
+    together, running, most = threading.Barrier(3, timeout=20), [], []
+
+    def respond(prompt):
+        running.append(prompt)
+        most.append(len(running))
+        together.wait()
+        running.pop()
+        return tagged(prompt)
+
+    with serve(respond) as server:
+        assert evaluate(f"{server.url},concurrency=3", limit=9).validity.legal_rate == 1
+    assert max(most) == 3
+
+
+@pytest.mark.parametrize(
+    ("tail", "cause"),
+    [
+        ("", "name the model.*one, two"),
+        (",model=a,api=grpc", "api must"),
+        (f",key={KEY}", "'key'"),
+        ("?key=1", "query"),
+    ],
+)
+def test_a_bad_endpoint_is_bad_input(tail, cause):
+    with serve(models=("one", "two")) as server, pytest.raises(InputError, match=cause) as caught:
+        find_player(server.url + tail, CHESS)
+    assert KEY not in str(caught.value)
+
+
+def test_a_closed_port_is_bad_input():
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        with pytest.raises(InputError, match="cannot use the endpoint"):
+            find_player(f"http://127.0.0.1:{unheard.getsockname()[1]}/v1", CHESS)
+
+
+def test_without_the_client_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "openai", None)
+    with serve() as server, pytest.raises(InputError, match=r"llmenv\[endpoint\]"):
+        find_player(server.url, CHESS)
+
+
+def test_transformers_serve_gives_the_greedy_text_of_the_model(tmp_path):
+    for package in ("fastapi", "uvicorn"):
+        pytest.importorskip(package)
+    folder = str(models.save_model(tmp_path / "model", "bpe", "llama"))
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    options = ["--host", "127.0.0.1", "--port", str(port), "--device", "cpu", "--dtype", "float32"]
+    command = [sys.executable, "-m", "transformers.cli.transformers", "serve", folder, *options]
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    with (
+        (tmp_path / "log").open("w") as log,
+        subprocess.Popen(command, env=environment, stdout=log, stderr=log) as server,
+    ):
+        try:
+            for _ in range(1200):
+                assert server.poll() is None, (tmp_path / "log").read_text()
+                with socket.socket() as probe:
+                    if probe.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                time.sleep(0.1)
+            url, shared = f"http://127.0.0.1:{port}/v1,model={folder},max_tokens=6", {"temperature": 0, "attempts": 1}
+            chat = evaluate(url, limit=3, **shared).validity
+            (continued,) = evaluate(url, format="pgn", plies=(0, 0), limit=1, **shared).validity.answers
+        finally:
+            server.kill()
+    tokenizer = models.tokenizer("bpe")
+    prompt = tokenizer("1.", return_tensors="pt")
+    expected = models.model(tokenizer, "llama").generate(**prompt, max_new_tokens=6, do_sample=False)
+    assert continued.reply == tokenizer.decode(expected[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
+    assert (chat.failed_requests, chat.first_try.total) == (0, 3)
+    assert all(answer.reply for answer in chat.answers)

@@ -1,0 +1,61 @@
+"""A stand-in for an OpenAI-compatible server, on loopback."""
+
+import json
+import re
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import chess
+
+
+def first_legal(prompt):
+    """The alphabetically first legal move of the FEN in a prompt, in SAN."""
+    board = chess.Board(re.search(r"\S+/\S+ [wb] \S+ \S+ \d+ \d+", prompt)[0])
+    return min(map(board.san, board.legal_moves))
+
+
+def tagged(prompt):
+    return f"<answer>{first_legal(prompt)}</answer>"
+
+
+@contextmanager
+def serve(respond=tagged, models=("mock",)):
+    """`respond` maps a prompt to a reply, or to (status, body). The server has `url` and `requests`."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send(200, {"data": [{"id": name} for name in models]})
+
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            server.requests.append(body | {"path": self.path, "authorization": self.headers["Authorization"]})
+            reply = respond(body.get("prompt") or body["messages"][0]["content"])
+            if isinstance(reply, tuple):
+                self.send(*reply)
+            else:
+                self.send(200, {"choices": [{"text": reply, "message": {"role": "assistant", "content": reply}}]})
+
+        def send(self, status, body):
+            data = json.dumps(body).encode()
+            with suppress(ConnectionError):  # The client may have timed out.
+                self.send_response(status)
+                self.send_header("Content-Type", "application/json")
+                self.send_header("Content-Length", str(len(data)))
+                self.send_header("retry-after-ms", "1")
+                self.end_headers()
+                self.wfile.write(data)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler, bind_and_activate=False) as server:
+        server.request_queue_size = 64
+        server.server_bind()
+        server.server_activate()
+        server.url, server.requests = f"http://127.0.0.1:{server.server_port}/v1", []
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
