@@ -1,0 +1,28 @@
+"""Play against a model or another player in the terminal, or watch two of them."""
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("player", metavar="PLAYER", help="a model or run folder, random, greedy, uci:COMMAND or a URL")
+    parser.add_argument("--opponent", metavar="PLAYER", help="takes your place, while you watch")
+    parser.add_argument("--game", help="chess or connect4 (default: the game that the model was trained on, or chess)")
+    parser.add_argument("--color", help="your side, or PLAYER's against --opponent (default: the one that moves first)")
+    parser.add_argument("--position", "--fen", metavar="TEXT", help="where the game starts: a FEN in chess")
+    parser.add_argument("--format", help="how a model is prompted (default: as it was trained)")
+    parser.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 takes the likeliest token")
+    parser.add_argument("--legal-only", action="store_true", help="sample only tokens that continue a legal move")
+    parser.add_argument("--seed", type=int, metavar="N", help="make the players' choices repeatable")
+
+
+def run(args: argparse.Namespace) -> None:
+    from llmenv.catalog import find_game
+    from llmenv.players import game_of
+    from llmenv.playing.seats import find_side, take_seats
+    from llmenv.playing.table import Table
+    from llmenv.playing.terminal import Terminal
+
+    game = find_game(args.game or game_of(args.player) or "chess")
+    side, table = find_side(game, args.color), Table(game, args.position, args.seed)
+    sampling = {"format": args.format, "temperature": args.temperature, "legal_only": args.legal_only}
+    Terminal(table, take_seats(game, args.player, args.opponent, side, **sampling)).run()

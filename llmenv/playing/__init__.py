@@ -1,0 +1,53 @@
+"""Playing against a model: in a notebook, in a terminal, or through a chess GUI."""
+
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from llmenv.games.errors import InputError
+
+if TYPE_CHECKING:
+    from llmenv.games.styles import Style
+    from llmenv.players import PlayerLike
+    from llmenv.playing.widget import Board
+
+__all__ = ["play"]
+
+
+def play(
+    player: "PlayerLike",
+    opponent: "PlayerLike | None" = None,
+    *,
+    color: str = "white",
+    fen: str | None = None,
+    format: "str | Style | None" = None,
+    temperature: float = 1.0,
+    legal_only: bool = False,
+    pace: float = 0.15,
+    seed: int | None = None,
+) -> "Board":
+    """A chess board for a notebook, on which you play `player` and see its turns token by token.
+
+    Args:
+        player: A model's name or folder, a run folder, `random`, `greedy`, `uci:COMMAND`, a URL, or a `Player`.
+        opponent: Another player, to take your place while you watch.
+        color: Your side, or that of `player` if it has an `opponent`.
+        fen: Where the game starts. By default, the initial position.
+        format: How a model is prompted. The default is the format that it was trained on, if it says so.
+        temperature, legal_only: How a model samples, until you change it beside the board.
+        pace: Seconds to wait after each token, so that the eye can follow a quick model.
+        seed: Makes the players' choices repeatable.
+    """
+    if find_spec("anywidget") is None:
+        raise ModuleNotFoundError("the notebook board needs anywidget: install llmenv[notebook]", name="anywidget")
+    if not 0 <= pace <= 60:
+        raise InputError(f"pace must be between 0 and 60 seconds, not {pace}")
+    # `llmenv uci` imports this package, and must answer before torch has loaded.
+    from llmenv.catalog import find_game
+    from llmenv.playing.seats import find_side, take_seats
+    from llmenv.playing.table import Table
+    from llmenv.playing.widget import Board
+
+    game = find_game("chess")
+    side, table = find_side(game, color), Table(game, fen, seed)
+    seats = take_seats(game, player, opponent, side, format=format, temperature=temperature, legal_only=legal_only)
+    return Board(table, seats, side, pace)

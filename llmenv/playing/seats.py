@@ -1,0 +1,64 @@
+"""Who sits on each side of the board."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from safetensors.torch import load_file
+
+from llmenv.games.errors import InputError
+from llmenv.games.game import Game
+from llmenv.games.games import Player
+from llmenv.players import PlayerLike, find_player, game_of
+from llmenv.policies.lm.player import ModelPlayer
+
+
+class Seat(NamedTuple):
+    name: str
+    player: Player | None = None
+    """None for the person at the keyboard."""
+
+
+def find_side(game: Game, color: str | None) -> int:
+    if color is not None and color not in game.sides:
+        raise InputError(f"color must be {' or '.join(game.sides)}, not {color!r}")
+    return 0 if color is None else game.sides.index(color)
+
+
+def take_seats(game: Game, player: PlayerLike, opponent: PlayerLike | None, side: int, **options: Any) -> list[Seat]:
+    """The two seats, by side. `side` is the person's, or that of `player` if it has an `opponent`."""
+    named = [player] if opponent is None else [player, opponent]
+    seats = [Seat(_name(each), load_player(game, each, **options)) for each in named]
+    if opponent is None:
+        seats.insert(0, Seat("You"))
+    return seats[::-1] if side else seats
+
+
+def load_player(game: Game, player: PlayerLike, **options: Any) -> Player:
+    """As `find_player`, but with a run's value head, and refusing a player of another game."""
+    if (trained := game_of(player)) not in (None, game.name):
+        raise InputError(f"{_name(player)} plays {trained}, not {game.name}")
+    found = find_player(player, game, **options)
+    if isinstance(found, ModelPlayer) and found is not player:
+        from llmenv.policies.lm.loading import VALUE_HEAD  # Only models need to wait for transformers.
+
+        head = Path(found.model.lm.name_or_path) / VALUE_HEAD
+        if head.is_file():
+            found.model.value_head.load_state_dict(load_file(head))
+    return found
+
+
+def _name(player: PlayerLike) -> str:
+    """A short name, which leaves out the folders above a model and any secret in an address."""
+    if isinstance(player, ModelPlayer):
+        player = player.model.lm.name_or_path or "model"
+    if not isinstance(player, str | os.PathLike):
+        return getattr(player, "__name__", type(player).__name__)
+    name = os.fspath(player)
+    if "://" in name:
+        return urlsplit(name).hostname or "endpoint"
+    if name.startswith("uci:") or not Path(name).expanduser().is_dir():
+        return name
+    folder = Path(name).expanduser().resolve()
+    return folder.parent.name if folder.name == "model" else folder.name

@@ -1,0 +1,48 @@
+import io
+
+import pytest
+
+from llmenv.cli import main
+from llmenv.policies.lm.loading import Card, Loaded, save_model
+from tests.support import models
+
+
+@pytest.fixture
+def play(monkeypatch, capsys):
+    def run(*arguments, typed=(), status=0):
+        monkeypatch.setattr("sys.stdin", io.StringIO("".join(f"{line}\n" for line in typed)))
+        assert main(["play", *map(str, arguments), "--seed", "0"]) == status
+        return "".join(capsys.readouterr())
+
+    return run
+
+
+def test_a_game_is_played_to_mate(play):
+    out = play("random", "--fen", "7k/8/6K1/8/8/8/8/R7 w - - 0 1", typed=["Rb2", "undo", "moves", "a1a8"])
+    assert "No white rook can reach b2." in out and "no move to take back" in out and "Ra7 Ra8" in out
+    assert "White wins by checkmate." in out and out.endswith("1. Ra8# 1-0\n")
+
+
+def test_leaving_prints_the_game_so_far(play):
+    out = play("greedy", typed=["e4", "undo", "d4"])
+    assert out.count("greedy plays") == 2 and out.splitlines()[-1].startswith("1. d4 ") and out.endswith(" *\n")
+
+
+def test_a_model_shows_its_tokens_and_plays_the_game_on_its_card(play, tmp_path):
+    tokenizer = models.tokenizer()
+    save_model(tmp_path, Loaded(models.model(tokenizer), tokenizer, Card("connect4")))
+    out = play(tmp_path, "--color", "o", typed=["9", "4", "resign"])
+    assert "1 2 3 4 5 6 7" in out and "'9' is not a legal move." in out and "X wins by resignation." in out
+    assert "rejected: " in out and "likeliest: " in out
+    assert "plays connect4, not chess" in play(tmp_path, "--game", "chess", status=2)
+
+
+def test_two_players_can_be_watched(play):
+    out = play("greedy", "--opponent", "random", "--game", "connect4")
+    assert "random plays" in out and "wins by four in a row." in out
+
+
+@pytest.mark.parametrize("option", ["--color=red", "--fen=8/8", "--game=go", "--temperature=-1"])
+def test_bad_options_give_one_line(play, option):
+    (line,) = play("random", option, status=2).splitlines()
+    assert line.startswith("llmenv: error: ")
