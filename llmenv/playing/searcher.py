@@ -27,8 +27,10 @@ class Searcher:
             return None
         self._follow(record)
         player, games = self._player, self._table.games()
+        if hasattr(player, "temperature"):
+            player.temperature = temperature
         if isinstance(player, ModelPlayer):
-            player.temperature, player.legal_only = temperature, True
+            player.legal_only = True
             for _ in player.steps(self._table.position, games.draw()):
                 if cancelled.is_set():
                     break

@@ -16,6 +16,7 @@ from llmenv.policies.lm.player import ModelPlayer
 from llmenv.transforms.readers import MarkerReader
 
 _OPTIONS = 4
+_REASONING_STRIDE = 8  # Reasoning can be long, so it is shown this many tokens at a time.
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Thought:
 
 
 def think(player: Player, games: Games) -> Generator[Thought, None, None]:
-    """Let `player` choose a move in a batch of one game, and yield the same growing `Thought` after each token.
+    """Let `player` choose a move in a batch of one game, and yield the same `Thought` each time it has grown.
 
     A model that has used up its attempts gets more with legal tokens only, so that the game can go on.
     """
@@ -100,7 +101,8 @@ def _write(player: ModelPlayer, games: Games, thought: Thought) -> Iterator[Thou
             attempt.rejection = why_rejected(position, notation, answer and answer.strip())
             text, attempt = "", None
         thought.move = int(player.chosen())
-        yield thought
+        if written is not None or attempt is None or len(attempt.steps) % _REASONING_STRIDE == 0:
+            yield thought
 
 
 def _answer(text: str, opener: str) -> str | None:
