@@ -1,6 +1,6 @@
 """Compare the tensor rules with python-chess: legal moves, SAN, next position and outcome.
 
-python benchmarks/verify_rules.py GAMES.pgn [MORE.pgn ...] --positions 100000
+python -m benchmarks.verify_rules GAMES.pgn [MORE.pgn ...] --positions 100000
 """
 
 import argparse

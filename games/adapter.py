@@ -62,13 +62,9 @@ def _opening(start: str | None, _ply: int) -> str:
     return f"Moves: {start}" if start else "Moves:"
 
 
-def _nothing(_ply: int) -> str:
-    return ""
-
-
 _FORMATS: dict[str, Style] = {
     "board": Template("{board}\n{side}:"),
-    "transcript": Transcript("plain", _opening, _nothing),
+    "transcript": Transcript("plain", _opening),
 }
 
 

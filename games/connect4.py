@@ -41,17 +41,13 @@ def _opening(start: str | None, _ply: int) -> str:
     return "Moves:" if start is None else f"Board: {start}\nMoves:"
 
 
-def _nothing(_ply: int) -> str:
-    return ""
-
-
 _CHAT = (
     "You are playing Connect Four as {side}.\n{board}\n"
     "Give the column for your disc, from 1 to 7, between <answer> and </answer>."
 )
 _FORMATS: dict[str, Style] = {
     "grid": Grid("column", _SYMBOLS),
-    "transcript": Transcript("column", _opening, _nothing),
+    "transcript": Transcript("column", _opening),
     "chat": Template(_CHAT, answer="<answer>{move}</answer>", chat=True),
 }
 

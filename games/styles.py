@@ -19,6 +19,10 @@ class Notation:
         return self.words[move] + (self.marks[mark] if mark < len(self.marks) else "")
 
 
+def _nothing(_ply: int) -> str:
+    return ""
+
+
 @dataclass(frozen=True)
 class Transcript:
     """The game so far as one growing text, which the model continues."""
@@ -26,7 +30,7 @@ class Transcript:
     notation: str
     opening: Callable[[str | None, int], str]
     """The text up to the first move, given the start (None for the initial position) and its ply."""
-    before: Callable[[int], str]
+    before: Callable[[int], str] = _nothing
     """The text between the previous move and the move of this ply."""
     lead: str = " "
     """What each move starts with."""

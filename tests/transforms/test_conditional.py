@@ -137,7 +137,8 @@ def test_the_output_has_one_format_whether_no_row_some_or_all_rows_moved():
     every = table.say(" h6")
     assert [td["moved"].sum() for td in (none, some, every)] == [0, 1, 2]
     layouts = [
-        {key: (td.get(key).shape, type(td[key]), td.get(key).dtype) for key in td.keys()} for td in (none, some, every)
+        {key: (td.get(key).shape, type(td[key]), td.get(key).dtype) for key in td.sorted_keys}
+        for td in (none, some, every)
     ]
     assert layouts[0] == layouts[1] == layouts[2]
 
