@@ -85,7 +85,7 @@ class Estimate:
 
 def mean(values: Sequence[float], least: float = -math.inf, most: float = math.inf) -> Estimate:
     """The mean of independent values, with Student's interval cut to the range that they can have."""
-    if len(values) < 2:
+    if len(set(values)) < 2:  # Without any spread, nothing tells how far off the mean may be.
         return Estimate(fmean(values) if values else None, len(values))
     centre, spread = fmean(values), _student(len(values) - 1) * stdev(values) / math.sqrt(len(values))
     return Estimate(centre, len(values), (max(least, centre - spread), min(most, centre + spread)))

@@ -17,7 +17,7 @@ from llmenv.games.files.text import FilePath
 
 _UCI = re.compile(r"(?:[a-h][1-8]){2}[qrbn]?")
 _FLIP = str.maketrans("12345678", "87654321")
-_COLORS = {"square light": "#ecdfc6", "square dark": "#b08c66"}
+_COLORS = {"square light": "#ecdfc6", "square dark": "#b08c66", "margin": "#fff", "coord": "#626a73"}
 _TARGET, _MOVER = "#d6333399", "#e8b00099"
 
 
@@ -43,7 +43,7 @@ class ChessReferee:
             own = board.pieces_mask(spelled.piece, board.turn) if spelled.piece else chess.BB_ALL
             fill = dict.fromkeys(chess.SquareSet(own & spelled.origins), _MOVER) | {spelled.target: _TARGET}
         check = board.king(board.turn) if board.is_check() else None
-        svg = chess.svg.board(board, fill=fill, check=check, size=224, coordinates="inside", colors=_COLORS)
+        svg = chess.svg.board(board, fill=fill, check=check, size=224, coordinates="outside", colors=_COLORS)
         return f'<img src="{data_url(svg)}" alt="{board.fen()}">'
 
     def read_puzzles(self, path: FilePath, skips: Skips) -> Iterator[Puzzle]:

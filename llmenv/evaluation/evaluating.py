@@ -44,7 +44,7 @@ def evaluate(player: PlayerLike, **options: Any) -> Evaluation:
     sources = [player, settings.opponent, settings.positions, settings.openings, settings.puzzles]
     check_outputs([settings.save_answers, settings.save_games, settings.report], sources)
     # The rules stay on the CPU: only models go to the device.
-    game = find_game(settings.game or game_of(player) or "chess")
+    game = find_game(settings.game or getattr(player, "game", None) or game_of(player) or "chess")
     referee, no_claims = referee_for(game), game.without_claims()
     if settings.engine and not referee.has_engines:
         raise InputError(f"centipawn loss is for chess, not {game.name}")
@@ -56,6 +56,8 @@ def evaluate(player: PlayerLike, **options: Any) -> Evaluation:
 
         def seat(who: PlayerLike, **prompt: Any) -> Player:
             found = find_player(who, game, device=device, **prompt)
+            if writes(found) and found.game.name != game.name:
+                raise InputError(f"{_name(who)} was made for {found.game.name}, not {game.name}")
             if found is not who and hasattr(found, "close"):
                 stack.callback(found.close)
             changes = {"temperature": settings.temperature, "attempts": settings.attempts}

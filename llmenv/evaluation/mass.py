@@ -37,7 +37,7 @@ def legal_mass(player: ModelPlayer, starts: Starts) -> list[float]:
         moves, marks = torch.tensor(legal).T
         for spelling in lexicon.spellings[lexicon.word_of_move[moves], marks].tolist():
             tokens, wanted = columns.path([token for token in spelling if token >= 0])
-            places = [root, *(forest.edit(len(prompt) + depth, [token]) for depth, token in enumerate(tokens))]
+            places = [root, *forest.branch(len(prompt), tokens)]
             steps += [(*place, column, len(owners)) for place, column in zip(places, wanted, strict=True)]
             owners.append(row)
 

@@ -66,6 +66,12 @@ class Match:
         return {outcome: Rate(counts[outcome], len(self.played)) for outcome in OUTCOMES}
 
     @property
+    def endings(self) -> dict[str, Rate]:
+        """Why games stopped, the commonest cause first."""
+        counts = Counter(game.ending for game in self.played)
+        return {ending: Rate(count, len(self.played)) for ending, count in counts.most_common()}
+
+    @property
     def elo(self) -> Estimate:
         """The player's rating above the opponent's, from the games that have a result."""
         points = [_POINTS[game.outcome] for game in self.played if game.result is not None]
@@ -93,7 +99,7 @@ class Match:
             "elo": self.elo.to_dict(),
             "centipawn_loss": self.centipawn_loss and self.centipawn_loss.to_dict(),
             "rates": {outcome: rate.to_dict() for outcome, rate in self.outcomes.items()},
-            "endings": dict(Counter(game.ending for game in self.played)),
+            "endings": {ending: rate.successes for ending, rate in self.endings.items()},
             "by_side": {side: dict(Counter(g.outcome for g in self.played if g.side == side)) for side in sides},
         }
 

@@ -39,11 +39,13 @@ def render_comparison(headings: list[str], rows: list[tuple[str, list[Row | None
 
 
 def _varied_failures(answers: list[Answer], most: int) -> list[Answer]:
-    """Failed answers that take turns among the reasons, and show no position twice for one reason."""
+    """Failed answers that take turns among the reasons, in as many different positions as can be."""
     by_reason: dict[str, dict[str, Answer]] = defaultdict(dict)
+    shown: set[str] = set()
     for answer in answers:
-        if answer.reason:
+        if answer.reason and (answer.position not in shown or not by_reason[answer.reason]):
             by_reason[answer.reason].setdefault(answer.position, answer)
+            shown.add(answer.position)
     turns = chain.from_iterable(zip_longest(*(each.values() for each in by_reason.values())))
     return [answer for answer in turns if answer][:most]
 

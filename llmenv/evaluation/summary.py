@@ -76,7 +76,8 @@ def match_sections(match: Match, material: bool) -> list[Section]:
         match.centipawn_loss and Row("Centipawn loss", match.centipawn_loss, ".0f", headline=True),
     ]
     about = f"{len(match.played):,} against {match.opponent}, up to {_count(match.max_moves, 'move')}"
-    return [Section("Games", [row for row in rows if isinstance(row, Row)], about)]
+    measures = Section("Games", [row for row in rows if isinstance(row, Row)], about)
+    return [measures, *_breakdown("How games end", match.endings)]
 
 
 def puzzle_sections(puzzles: Puzzles) -> list[Section]:

@@ -129,7 +129,7 @@ def measure_validity(
     player: Player, starts: Starts, samples: int, batch: int, engine: Engine | None, settings: Settings
 ) -> Validity:
     answers, attempts = [], player.attempts if writes(player) else 1
-    if isinstance(player, ModelPlayer) and not player.temperature:
+    if writes(player) and not player.temperature:
         attempts = 1  # A retry would repeat the first.
     with (
         adjusted(player, legal_only=False, attempts=attempts),

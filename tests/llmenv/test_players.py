@@ -1,6 +1,7 @@
 import pytest
 
 from llmenv.catalog import find_game
+from llmenv.games import Template
 from llmenv.games.errors import InputError
 from llmenv.players import find_player, game_of
 from llmenv.policies import GreedyPlayer
@@ -39,6 +40,9 @@ def test_without_a_card_a_chat_template_chooses_chat(folder, tmp_path):
 def test_the_prompt_can_be_changed(folder):
     listed = find_player(folder, CHESS, format="fen", list_moves=True).style
     assert listed.text == "FEN: {position}\nLegal moves: {legal_moves}\nMove:"
+    own = find_player(folder, CHESS, format="pgn", template="{board}", answer="I choose {move}!").style
+    assert (own.text, own.chat) == ("{board}\n", False)
+    assert find_player(folder, CHESS, template="{board}").style == Template("{board}", "{move}", chat=True)
     marked = find_player(folder, CHESS, answer="I choose {move}!", reasoning=9).style
     assert (marked.opener, marked.closer, marked.reasoning, marked.chat) == ("I choose", "!", 9, True)
     assert "I choose MOVE!" in marked.text

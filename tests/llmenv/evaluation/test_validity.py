@@ -52,6 +52,14 @@ def test_a_squares_answer_is_saved_in_real_coordinates(half_taught, tmp_path):
     assert llmenv.check(tmp_path / "saved").legal.value == validity.legal_rate
 
 
+def test_reasoning_is_kept_as_the_reply_and_has_no_legal_mass():
+    tokenizer, style = models.tokenizer(), llmenv.Template("{position}", "<{move}>", reasoning=30)
+    player = ModelPlayer(models.model(tokenizer), tokenizer, find_game("chess"), style)
+    validity = evaluate(player, limit=2, attempts=1).validity
+    assert validity.legal_mass is None
+    assert max(len(each.reply) for each in validity.answers) > 30
+
+
 def test_judge_move_agrees_with_the_env_on_bare_moves():
     boards = [models.random_game(seed, 20 + 3 * seed) for seed in range(30)]
     boards += map(chess.Board, ["r3k3/6P1/8/3pP3/8/2n5/1P1B4/R3K2R w KQq d6 0 20", "6k1/5ppp/8/8/8/8/8/R3K3 w - - 0 1"])
