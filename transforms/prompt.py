@@ -69,8 +69,7 @@ class Prompt(GameTransform):
         games, mask = self.games, reset_mask(self.games, tensordict)
         tokens = self.last.new_zeros(len(games), self.format.width)
         tokens[:, 0] = self.last
-        edit: tuple[Tensor, ...] = (self.length - 1, tokens, torch.ones_like(self.length))
-        rows = games.rows(mask)
+        keep, count, rows = self.length - 1, torch.ones_like(self.length), games.rows(mask)
         if not rows.empty:
             new, added = self.format.opening(rows)
             if self.format.on_host:  # `check_starts` could not foresee an opponent's first move in these formats.
@@ -78,8 +77,9 @@ class Prompt(GameTransform):
                 full = ~fits | (added + self.format.room > self._limit)
                 games.cut = games.cut | rows.put(torch.zeros_like(mask), full)  # The first step reports it.
                 added = torch.where(fits, added, 1)
-            edit = self._edit(rows, added > 0, edit, (torch.zeros_like(added), new, added))
-        return self._write(tensordict_reset, mask, *edit, torch.zeros_like(mask))
+            fresh = (torch.zeros_like(added), new, added)
+            keep, tokens, count = self._edit(rows, added > 0, (keep, tokens, count), fresh)
+        return self._write(tensordict_reset, mask, keep, tokens, count, torch.zeros_like(mask))
 
     @staticmethod
     def _edit(rows: Rows, use: Tensor, old: tuple[Tensor, ...], new: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
