@@ -24,7 +24,8 @@ def legal_mass(player: ModelPlayer, starts: Starts) -> list[float]:
 
     It counts the tokenizer's own tokenization of each legal move, with each suffix that is true of it, and
     then any token that ends the move. That is exact for characters, and otherwise a lower bound, since a
-    model can also spell a move from other pieces. At temperature 0 it is the mass at temperature 1.
+    model can also spell a move from other pieces. White space that pads a move inside its markers is left
+    out too. At temperature 0 it is the mass at temperature 1.
     """
     edits = Edits.read(player.observe(starts))
     lexicon = player.env.format.reader.lexicon

@@ -85,10 +85,12 @@ class Validity:
     def by_ply(self) -> dict[str, Rate]:
         last = max(each.ply for each in self.answers)
         width = next((width for width in (1, 2, 5, 10) if last < width * _MOST_BANDS), 20)
-        bands = _grouped(self.answers, lambda each: min(each.ply // width, _MOST_BANDS - 1) * width)
+        # A range such as 0–80 ends in the band 70–80, and not in one for ply 80 alone.
+        top = min((last - (width > 1)) // width, _MOST_BANDS - 1) * width
+        bands = _grouped(self.answers, lambda each: min(each.ply // width * width, top))
 
         def name(low: int) -> str:
-            high = max(last, low) if low == (_MOST_BANDS - 1) * width else min(last, low + width - 1)
+            high = last if low == top else low + width - 1
             return str(low) if low == high else f"{low}–{high}"
 
         return {name(low): _rate(bands[low], _accepted) for low in sorted(bands)}
