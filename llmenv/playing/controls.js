@@ -40,7 +40,8 @@ export function moveList(send) {
   const entry = (move, index) => {
     const ply = view.firstPly + index;
     const number = (ply % 2 === 0 || index === 0) && element("span.number", {}, moveNumber(ply));
-    return element("span", {}, number, button(move, () => show(index + 1), { "aria-current": index + 1 === view.shown }));
+    const current = index + 1 === view.shown && "step";
+    return element("span", {}, number, button(move, () => show(index + 1), { "aria-current": current }));
   };
   const update = (next) => {
     const same = String([view?.moves, view?.shown]) === String([next.moves, next.shown]);

@@ -80,8 +80,9 @@ def _write(player: ModelPlayer, games: Games, thought: Thought) -> Iterator[Thou
     lexicon, opener = reader.lexicon, reader.opener if isinstance(reader, MarkerReader) else ""
     answers, text, attempt = Answers(position, lexicon, notation), "", None
     thought.mirrored = is_mirrored(position, notation)
+    keys = games.draw() + len(thought.attempts)  # Further attempts must not repeat the first ones' draws.
 
-    for td in player.steps(position, games.draw()):
+    for td in player.steps(position, keys):
         if attempt is None:
             thought.attempts.append(attempt := Attempt(player.legal_only))
         token, written = int(td["action"]), _answer(text, opener)

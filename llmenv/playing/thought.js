@@ -76,7 +76,7 @@ function drawHeading({ name, ply, move, value, candidates, legalMass }) {
     "div.heading",
     {},
     element("div.figure.subject", {}, element("b", {}, `${moveNumber(ply)} ${move ?? ""}`), element("span", {}, name)),
-    candidates.length > 0 && drawFigure("legal first try", percent(legalMass), "The probability of a legal answer"),
+    candidates.length > 0 && drawFigure("legal first try", percent(legalMass), "The chance of a legal move"),
     drawFigure("value", signed, value === null ? "No value head was trained" : "The reward that the model expects"),
   );
 }
