@@ -1,3 +1,6 @@
+from .adapter import adapt as adapt
+from .conformance import check_game as check_game
+from .connect4 import Connect4 as Connect4
 from .env import GameEnv as GameEnv
 from .game import Ending as Ending
 from .game import Game as Game

@@ -43,7 +43,8 @@ class GameEnv(EnvBase):
     batch_locked = True
 
     def __init__(self, games: Games) -> None:
-        super().__init__(device=games.device, batch_size=(len(games),))
+        # No reset is ever done, and TorchRL's check of that would read from the device.
+        super().__init__(device=games.device, batch_size=(len(games),), allow_done_after_reset=True)
         self.games = games
         shape, moves = self.batch_size, len(games.game.notation().words)
         self.full_action_spec = Composite(move=Categorical(moves, shape, device=self.device), shape=shape)

@@ -13,6 +13,7 @@ from llmenv.games.game import Game
 from llmenv.games.record import Record
 from llmenv.games.rows import Rows
 from llmenv.games.starts import Starts
+from llmenv.games.state import State
 from llmenv.games.stateful import Stateful
 
 _START, _SIDE = -1, -2  # Counters for `noise.mix`. Plies use the others.
@@ -80,10 +81,21 @@ class Games(Stateful):
             raise InputError(f"cannot start from {position!r}: the game is over ({self.game.endings[ending].name})")
         self.starts, self._pool = starts, starts.state.to(self.device)
         self.start = torch.arange(len(self), device=self.device) % len(starts)
+        self._selected = self._pool, self.start, self._pool  # A state, some of its rows, and their positions.
         self.state, self.played = self._pool.take(self.start), torch.zeros_like(self.played)
 
     def rows(self, mask: Tensor) -> Rows:
         return Rows(mask, self.compact)
+
+    def states(self, rows: Rows) -> State:
+        """The positions of some rows. One step asks for the same rows several times, so they are remembered."""
+        if rows.index is None:
+            return self.state
+        whole, index, part = self._selected
+        if whole is not self.state or not torch.equal(index, rows.index):
+            part = rows.take(self.state)
+            self._selected = self.state, rows.index, part
+        return part
 
     def reset(self, mask: Tensor) -> None:
         """Start new games where `mask` [B] is true."""
@@ -103,7 +115,10 @@ class Games(Stateful):
         rows = self.rows(mask)
         if rows.empty:
             return
-        self.state = rows.put(self.state, self.game.play(rows.take(self.state), rows.take(move)))
+        after = self.game.play(self.states(rows), rows.take(move))
+        self.state = rows.put(self.state, after)
+        if rows.index is not None:
+            self._selected = self.state, rows.index, after
         # Rows that do not move write past their last move, which is harmless.
         column, entry = self.played.clamp(max=self.capacity)[:, None], history.entry(move, self.state.mark)
         write = self.moves.scatter_ if self.compact else self.moves.scatter
@@ -112,7 +127,7 @@ class Games(Stateful):
 
     def legal(self, rows: Rows) -> Tensor:
         """[R, M] The legal moves of the selected rows, padded with `NO_MOVE`."""
-        state = rows.take(self.state)
+        state = self.states(rows)
         return self.game.legal(state, max(1, int(state.count.max())) if self.compact else self.game.max_legal)
 
     def draw(self) -> Tensor:
@@ -129,7 +144,7 @@ class Games(Stateful):
         moves = torch.zeros_like(self.played)
         if rows.empty:
             return moves
-        state = rows.take(self.state)
+        state = self.states(rows)
         return rows.put(moves, self.game.nth(state, noise.below(rows.take(self.draw()), state.count)))
 
     @property

@@ -61,7 +61,7 @@ def find_player(
 
     def style(saved: str | Style | None, chat: bool) -> Style:
         default = saved or ("chat" if chat and "chat" in game.formats else None)
-        return _restyle(game, given or find_style(game, default), template, answer, reasoning, list_moves)
+        return restyle(game, given or find_style(game, default), template, answer, reasoning, list_moves)
 
     if isinstance(name, str) and name in _SIMPLE:
         return _SIMPLE[name]()
@@ -84,9 +84,14 @@ def find_player(
     from llmenv.policies.lm.player import ModelPlayer
 
     device = game.device if device is None else find_device(device)
-    lm, tokenizer, card, _ = load_model(name, device, torch.bfloat16 if device.type == "cuda" else torch.float32)
+    lm, tokenizer, card, value_head = load_model(
+        name, device, torch.bfloat16 if device.type == "cuda" else torch.float32
+    )
     chosen = style(card.format if card.game in (None, game.name) else None, bool(tokenizer.chat_template))
-    return ModelPlayer(lm, tokenizer, game, chosen, temperature=temperature, legal_only=legal_only, attempts=attempts)
+    found = ModelPlayer(lm, tokenizer, game, chosen, temperature=temperature, legal_only=legal_only, attempts=attempts)
+    if value_head is not None:
+        found.model.value_head.load_state_dict(value_head)
+    return found
 
 
 def game_of(player: PlayerLike) -> str | None:
@@ -100,7 +105,7 @@ def game_of(player: PlayerLike) -> str | None:
     return read_card(player if isinstance(player, str) else Path(player)).game
 
 
-def _restyle(
+def restyle(
     game: Game, style: Style, text: str | None, answer: str | None, reasoning: int | None, list_moves: bool
 ) -> Style:
     if text is not None:

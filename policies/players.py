@@ -23,7 +23,7 @@ class GreedyPlayer:
         if rows.empty:
             return chosen
         moves = games.legal(rows)
-        gains = games.game.gains(rows.take(games.state), moves).masked_fill(moves == NO_MOVE, -torch.inf)
+        gains = games.game.gains(games.states(rows), moves).masked_fill(moves == NO_MOVE, -torch.inf)
         best = (gains == gains.amax(1, keepdim=True)).cumsum(1)
         pick = noise.below(rows.take(games.draw()), best[:, -1])
         return rows.put(chosen, moves.gather(1, (best <= pick[:, None]).sum(1, keepdim=True)).squeeze(1))

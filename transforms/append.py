@@ -92,7 +92,7 @@ class AppendToken(GameTransform):
             # A suffix is optional, but one that is written must be true.
             rows = games.rows((reading.mark != 0) & (move != 0))
             if not rows.empty:
-                earned = games.game.play(rows.take(games.state), rows.take(move)).mark
+                earned = games.game.play(games.states(rows), rows.take(move)).mark
                 move = rows.put(move, rows.take(move) * (earned >= rows.take(reading.mark)))
         return move
 

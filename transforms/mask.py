@@ -2,11 +2,13 @@
 
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 from torchrl.data import Binary, Composite
 
-from llmenv.games.env import flag_spec
+from llmenv.games.env import flag_spec, reset_mask
 from llmenv.transforms.append import AppendToken
 from llmenv.transforms.base import GameTransform
+from llmenv.transforms.readers import Span
 
 
 class LegalMask(GameTransform):
@@ -25,27 +27,38 @@ class LegalMask(GameTransform):
         self._end, self._depths = lexicon.end_column, lexicon.continuations.shape[1]
         self._continuations = lexicon.continuations.flatten(0, 1).to(device)
 
-    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
-        words, span, width = self.append.words, self.append.reader.span(), len(self.tokens) + 1
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        return self._write(next_tensordict, self._find(self.append.words, self.append.reader.span()))
+
+    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        rows = self.games.rows(reset_mask(self.games, tensordict))
+        found = self._find(rows.take(self.append.words), Span(*map(rows.take, self.append.reader.span())))
+        return self._write(tensordict_reset, rows.put(found.new_ones(len(self.games), len(self.tokens)), found))
+
+    def _find(self, words: Tensor, span: Span) -> Tensor:
+        """[R, K] The columns that carry on any of the legal `words` [R, M] that lie in the span."""
         alive = (words >= span.low.int()[:, None]) & (words < span.high.int()[:, None])
-        mask = torch.zeros(len(self.games), width, dtype=torch.bool, device=words.device)
+        width = len(self.tokens) + 1
+        mask = torch.zeros(len(words), width, dtype=torch.bool, device=words.device)
         if self.games.compact:
-            row, column = alive.nonzero(as_tuple=True)
-            word = words.take(row * words.shape[1] + column)
-            columns = self._continuations.index_select(0, word * self._depths + span.depth.take(row))
-            mask.view(-1).index_fill_(0, (columns + (row * width)[:, None]).view(-1), True)
+            place = alive.view(-1).nonzero().squeeze(1)
+            row = place // words.shape[1]
+            key = words.view(-1).index_select(0, place) * self._depths + span.depth.index_select(0, row)
+            mask.view(-1).scatter_(
+                0, self._continuations.index_select(0, key).add_(row[:, None] * width).view(-1), True
+            )
         else:
             key = torch.where(alive, words * self._depths + span.depth[:, None], len(self._continuations) - 1)
             mask.scatter_(1, self._continuations[key].flatten(1), True)
         mask = mask[:, :-1].contiguous()
         # An attempt that no move can save, or a finished game, may only end.
         mask[:, self._end] |= mask.view(torch.uint8).amax(1) == 0
-        if (answering := self.append.reader.answering()) is not None:
-            next_tensordict.set("answering", answering[:, None])
-        return next_tensordict.set("mask", mask)
+        return mask
 
-    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
-        return self._call(tensordict_reset)
+    def _write(self, td: TensorDictBase, mask: Tensor) -> TensorDictBase:
+        if (answering := self.append.reader.answering()) is not None:
+            td.set("answering", answering[:, None])
+        return td.set("mask", mask)
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         shape = (len(self.games), len(self.tokens))

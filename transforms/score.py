@@ -70,7 +70,7 @@ class Score(GameTransform):
     def _measure(self, mask: Tensor) -> None:
         rows = self.games.rows(mask)
         if not rows.empty:
-            self.lead = rows.put(self.lead, self.games.game.material(rows.take(self.games.state)))
+            self.lead = rows.put(self.lead, self.games.game.material(self.games.states(rows)))
 
     def transform_reward_spec(self, reward_spec: Composite) -> Composite:
         return reward_spec.set("score", number_spec(self.games))

@@ -1,7 +1,9 @@
 """A batch of chess positions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import wraps
+from typing import Concatenate, ParamSpec, TypeVar
 
 import chess
 import numpy as np
@@ -19,6 +21,9 @@ from llmenv.games.game import PLAYING, Ending
 from llmenv.games.noise import signed
 from llmenv.games.state import State
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
 ENDINGS = (
     PLAYING,
     Ending("checkmate", -1),
@@ -32,7 +37,7 @@ CHECKMATE, INSUFFICIENT, STALEMATE, FIFTY_MOVES, REPETITION = range(1, 6)
 MAX_LEGAL = 288
 """A position from a game has at most 218 moves. Set-up positions can have more."""
 
-_MEMORY = 100  # Plies. The fifty-move rule ends a game before an older position can come back.
+_MEMORY = 50  # Moves. The fifty-move rule ends a game before an older position can come back.
 _OCCUPIED_BITS = OCCUPIED * 0x0101010101010101
 _KINDS = dict(zip(chess.PIECE_TYPES, pieces.LETTERS, strict=True))
 _TYPES = {kind: piece_type for piece_type, kind in _KINDS.items()}
@@ -45,10 +50,11 @@ class Boards(State):
 
     squares: Tensor  # [B, 64] uint8
     clock: Tensor  # [B] Plies since the last capture or pawn move.
-    seen: Tensor  # [B, 100] Hashes of this position and the ones before it, latest first.
+    seen: Tensor  # [B, 50] Hashes of this position and of earlier ones with the same mover, latest first.
+    seen_by_other: Tensor  # [B, 50] Those in which the other side was to move.
     occupied: Tensor  # [B] A bitboard.
     targets: Tensor  # [B, 19] The legal moves, as `movegen` gives them.
-    counts: Tensor  # [B, 152] Their `running_counts`.
+    totals: Tensor  # [B, 19] How many moves lie in each of those bitboards and the ones before it.
 
     @classmethod
     def from_fens(cls, fens: Sequence[str], device: torch.device | str = "cpu") -> "Boards":
@@ -62,7 +68,7 @@ class Boards(State):
             torch.from_numpy(squares).view(torch.int64),
             ply=torch.tensor([parsed[fen].ply() for fen in fens], dtype=torch.int64),
             clock=torch.tensor([parsed[fen].halfmove_clock for fen in fens], dtype=torch.int64),
-            seen=torch.zeros(len(fens), _MEMORY, dtype=torch.int64),
+            seen=torch.zeros(2, len(fens), _MEMORY, dtype=torch.int64).unbind(),
             claims=True,
         )
         for row in (boards.count > MAX_LEGAL).nonzero().flatten().tolist():
@@ -86,39 +92,61 @@ class Boards(State):
         return "".join(draw_boards(self.take(torch.arange(min(len(self), 8), device=self.ply.device))))
 
     def _lister(self) -> Lister:
-        return Lister(self.squares, self.occupied, self.targets, self.counts, tables(self.ply.device))
+        return Lister(self.squares, self.occupied, self.targets, self.totals, tables(self.ply.device))
 
 
+def _eager_on_host(boards: Boards) -> bool:
+    return boards.ply.is_cpu and not torch.compiler.is_compiling()
+
+
+def _untracked(function: Callable[Concatenate[Boards, P], R]) -> Callable[Concatenate[Boards, P], R]:
+    """Skip autograd's bookkeeping, which is a quarter of the cost of an operation on a small batch."""
+
+    @wraps(function)
+    def run(boards: Boards, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if not _eager_on_host(boards):
+            return function(boards, *args, **kwargs)
+        with torch.inference_mode():
+            return function(boards, *args, **kwargs)
+
+    return run
+
+
+@_untracked
 def legal(boards: Boards, width: int) -> Tensor:
-    codes = boards._lister().first(width)
-    return codes + boards.turn[:, None] * (codes != 0)
+    lister = boards._lister()
+    codes = lister.first_on_host(width) if _eager_on_host(boards) else lister.first(width)
+    return codes.add_(codes.sign().bitwise_and_(boards.ply[:, None]))
 
 
+@_untracked
 def nth(boards: Boards, index: Tensor) -> Tensor:
     return boards._lister().nth(index) + boards.turn
 
 
+@_untracked
 def play(boards: Boards, move: Tensor, claims: bool = True) -> Boards:
     t, index = tables(move.device), move >> 3
     ranks = boards.squares.view(torch.int64) & t.keep.index_select(0, index) | t.put.index_select(0, index)
     ranks = (ranks ^ ((ranks & _OCCUPIED_BITS) << 1)).flip(1)  # The other side's view.
-    return _settle(ranks, boards.ply + 1, (boards.clock + 1) * t.reversible.take(index), boards.seen, claims)
+    clock = (boards.clock + 1) * t.reversible.take(index)
+    return _settle(ranks, boards.ply + 1, clock, (boards.seen_by_other, boards.seen), claims)
 
 
-def _settle(ranks: Tensor, ply: Tensor, clock: Tensor, seen: Tensor, claims: bool) -> Boards:
-    """Work out the moves and the outcome of placements [B, 8] that follow the positions in `seen`."""
+def _settle(ranks: Tensor, ply: Tensor, clock: Tensor, seen: Sequence[Tensor], claims: bool) -> Boards:
+    """Work out the moves and the outcome of placements [B, 8] that follow those `seen` by mover and other."""
     t = tables(ranks.device)
     found = survey(ranks, t)
     # An en passant square makes positions differ only if the capture is legal.
     ranks = ranks & ~(t.sixth_rank_flags * ~found.en_passant[:, None])
-    counts = running_counts(found.targets)
-    count = counts[:, -1].long()
+    totals = (running_counts(found.targets) >> 56).cumsum(1)
+    count = totals[:, -1].contiguous()
     stuck = count == 0
     mate = stuck & found.check
     key = _hash(ranks, t)
     ending = stuck * STALEMATE
     if claims:
-        repeated = (seen[:, 1::2] == key).sum(1) >= 2
+        repeated = (seen[0] == key).view(torch.uint8).sum(1, dtype=torch.uint8) >= 2
         ending = torch.where(stuck, ending, torch.where(clock >= 100, FIFTY_MOVES, repeated * REPETITION))
         ending = ending.masked_fill(found.insufficient, INSUFFICIENT)
     return Boards(
@@ -128,10 +156,11 @@ def _settle(ranks: Tensor, ply: Tensor, clock: Tensor, seen: Tensor, claims: boo
         ending=ending.masked_fill(mate, CHECKMATE),
         squares=ranks.view(torch.uint8),
         clock=clock,
-        seen=torch.cat([key, seen[:, :-1]], 1),
+        seen=torch.cat([key, seen[0][:, :-1]], 1),
+        seen_by_other=seen[1],
         occupied=found.occupied,
         targets=found.targets,
-        counts=counts,
+        totals=totals,
     )
 
 

@@ -15,8 +15,7 @@ from torch import Tensor
 from llmenv.games.chess.tables import Tables
 from llmenv.games.noise import signed
 
-_LOW_BITS = 0x0101010101010101
-_GATHER = 0x0102040810204080  # Multiplying by this moves the low bit of each byte into the top byte.
+_TRANSPOSE = ((7, 0x00AA00AA00AA00AA), (14, 0x0000CCCC0000CCCC), (28, 0x00000000F0F0F0F0))
 _LIGHT, _DARK = signed(BB_LIGHT_SQUARES), signed(BB_DARK_SQUARES)
 
 
@@ -30,7 +29,7 @@ class Survey(NamedTuple):
 
 def survey(ranks: Tensor, t: Tables) -> Survey:
     """Everything that follows from the placement alone. `ranks` [B, 8] holds eight squares in each int64."""
-    boards = ((((ranks >> t.bit) & _LOW_BITS) * _GATHER) >> 56).to(torch.uint8).view(torch.int64).squeeze(2)
+    boards = _bitboards(ranks)
     pawns, knights, diagonal, straight, kings, occupied, us, flags = boards.unbind()
     them, empty, king, our_pawns = occupied ^ us, ~occupied, kings & us, pawns & us
     sliders = boards.index_select(0, t.slider_bit)  # [8, B]
@@ -49,10 +48,10 @@ def survey(ranks: Tensor, t: Tables) -> Survey:
     their_leaps, king_leaps = _step(their_leapers, t), _step(king, t)
 
     seen = rays[1:] & their_sliders  # [3, 8, B] Sliders in sight of the king: now, and after each capture.
-    slider_checks = seen[0] != 0
+    slider_checks = seen[0].bool()
     leaper_checks = king_leaps & their_leapers.index_select(0, t.opposite)
     leaper_checkers = leaper_checks.sum(0)
-    checks = slider_checks.sum(0) + (leaper_checks != 0).sum(0)
+    checks = slider_checks.sum(0) + leaper_checks.bool().sum(0)
     remedies = (king_rays * slider_checks).sum(0) | leaper_checkers
     allowed = torch.where(checks == 0, -1, remedies * (checks == 1)) & ~us
 
@@ -75,7 +74,7 @@ def survey(ranks: Tensor, t: Tables) -> Survey:
     pawn_moves = torch.cat([pushes & allowed, pawn_steps[1:] & them & allowed | passing])
 
     hindered = (occupied & t.castling_empty) | (attacked & t.castling_safe) | (~flags & t.castling_rook)
-    king_moves = king_leaps[:8] & ~(attacked | us) | t.castling_target * (hindered == 0)
+    king_moves = king_leaps[:8] & ~(attacked | us) | t.castling_target * hindered.logical_not()
 
     lines = slides & allowed | king_moves
     promotions = (((pawn_moves >> 56) & 0xFF) << t.promotion_offset).sum(0).expand(3, -1)
@@ -84,31 +83,43 @@ def survey(ranks: Tensor, t: Tables) -> Survey:
     # One minor piece cannot mate, and neither can any number of bishops on squares of one colour.
     minors = knights | diagonal
     spare = torch.stack([minors & (minors - 1), knights | diagonal & _LIGHT, knights | diagonal & _DARK])
-    insufficient = ((spare | pawns | straight) == 0).any(0)
-    return Survey(targets.T.contiguous(), occupied, checks != 0, (passing != 0).any(0), insufficient)
+    insufficient = ~(spare | (pawns | straight)).all(0)
+    return Survey(targets.T.contiguous(), occupied, checks.bool(), passing.any(0), insufficient)
+
+
+def _bitboards(ranks: Tensor) -> Tensor:
+    """[8, B] A bitboard for each bit of a square's byte: the bits of each rank are transposed, then the bytes."""
+    for distance, mask in _TRANSPOSE:
+        swapped = (ranks >> distance).bitwise_xor_(ranks).bitwise_and_(mask)
+        ranks = (swapped << distance).bitwise_xor_(swapped).bitwise_xor_(ranks)
+    return ranks.view(torch.uint8).view(-1, 8).T.contiguous().view(8, -1, 8).view(torch.int64).squeeze(2)
+
+
+def _shift(pieces: Tensor, left: Tensor, right: Tensor, mask: Tensor) -> Tensor:
+    """In each direction one of the two distances is 0."""
+    return (pieces << left).bitwise_right_shift_(right).bitwise_and_(mask)
 
 
 def _step(pieces: Tensor, t: Tables) -> Tensor:
     """[16, B] One step along each line, and each jump."""
-    return ((pieces << t.left) >> t.right) & t.landing
+    return _shift(pieces, t.left, t.right, t.landing)
 
 
 def _advance(pieces: Tensor, t: Tables) -> Tensor:
     """[..., 8, B] One step along each line."""
-    left, right = t.strides[0]
-    return ((pieces << left) >> right) & t.line_landing
+    return _shift(pieces, *t.strides[0], t.line_landing)
 
 
 def _propagators(empty: Tensor, t: Tables) -> list[Tensor]:
     """The squares that a slider can reach over runs of 1, 2 and 4 empty squares."""
     runs = [empty & t.line_landing]
     for left, right in t.strides[:2]:
-        runs.append(runs[-1] & ((runs[-1] << left) >> right))
+        runs.append(_shift(runs[-1], left, right, runs[-1]))
     return runs
 
 
 def _slide(pieces: Tensor, propagators: list[Tensor], t: Tables) -> Tensor:
     """[..., 8, B] The squares attacked along each line, the first blocker included (a Kogge-Stone fill)."""
     for run, (left, right) in zip(propagators, t.strides, strict=True):
-        pieces = pieces | run & ((pieces << left) >> right)
+        pieces = _shift(pieces, left, right, run).bitwise_or_(pieces)
     return _advance(pieces, t)

@@ -56,7 +56,6 @@ class Tables:
         self.their_pawn_attacks = self._column(-(direction in down) for direction in range(16))
         self.capturer_offset = self._column([9, 7])
         self.promotion_offset = self._column([0, 8, 16])
-        self.bit = self._column(range(8))[..., None]
 
         def by_wing(east: Iterable[int], west: Iterable[int]) -> torch.Tensor:
             return self._column(_bits({EAST: east, WEST: west}.get(line, ())) for line in range(8))
@@ -78,6 +77,7 @@ class Tables:
         self.slot_key = self._tensor([kind * _PER_KIND + 3 * target for _, target, kind in slots])
         self.first_slots = self._tensor([64 * direction for direction in range(16)])
         ones = [[bit for bit in reversed(range(8)) if byte >> bit & 1] for byte in range(256)]
+        self.bits = self._tensor([[byte >> bit & 1 for bit in range(8)] for byte in range(256)], torch.bool)
         self.bit_from_top = self._tensor([bits + [0] * (8 - len(bits)) for bits in ones])
 
     def _build_squares(self) -> None:
@@ -111,13 +111,13 @@ class Tables:
                 keep[number, :8] = 0xFF ^ FLAG
             for square, byte in _changes(move).items():
                 keep[number, square], put[number, square] = 0, byte
-        self.move_index = self._tensor(index)
+        self.move_index = self._tensor(index.ravel())
         self.keep, self.put = self._tensor(keep.view(np.int64)), self._tensor(put.view(np.int64))
         self.reversible = self._tensor([move.piece != PAWN and not move.takes for move in moves])
         self.target = self._tensor([move.target for move in moves])
         # Moves that SAN must tell apart share a group. Pawns and kings, which never need it, get group 0.
         groups = [0 if m.piece in (0, PAWN, KING) else 64 * _KINDS.index(m.piece) - 63 + m.target for m in moves]
-        self.group = self._tensor(groups)
+        self.group, self.may_have_rivals = self._tensor(groups), self._tensor([-(group != 0) for group in groups])
         bonus = [pieces.VALUES.get(move.promotion, 1) - 1 + (move.takes == EN_PASSANT) for move in moves]
         self.bonus = self._tensor(bonus, torch.float32)
 
@@ -141,4 +141,7 @@ _BUILT: dict[torch.device, Tables] = {}
 def tables(device: torch.device) -> Tables:
     if device not in _BUILT:
         _BUILT[device] = Tables(device)
+        # Until a block this large has been freed, glibc hands each big temporary back to the system, and
+        # the page faults of getting it again cost more than the arithmetic.
+        torch.empty(30 << 20, dtype=torch.uint8)
     return _BUILT[device]

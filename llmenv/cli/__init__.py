@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.util import find_spec
 from typing import NoReturn
 
 from llmenv.games.errors import InputError, RunError
@@ -24,8 +23,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="llmenv", description="Train, evaluate and play language models at chess.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in COMMANDS:
-        if find_spec(f"llmenv.cli.{name}") is None:
-            continue
         module = import_module(f"llmenv.cli.{name}")
         summary = (module.__doc__ or "").partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)

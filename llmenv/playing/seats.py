@@ -5,8 +5,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from safetensors.torch import load_file
-
 from llmenv.games.errors import InputError
 from llmenv.games.game import Game
 from llmenv.games.games import Player
@@ -36,17 +34,10 @@ def take_seats(game: Game, player: PlayerLike, opponent: PlayerLike | None, side
 
 
 def load_player(game: Game, player: PlayerLike, **options: Any) -> Player:
-    """As `find_player`, but with a run's value head, and refusing a player of another game."""
+    """As `find_player`, but refusing a player of another game."""
     if (trained := game_of(player)) not in (None, game.name):
         raise InputError(f"{_name(player)} plays {trained}, not {game.name}")
-    found = find_player(player, game, **options)
-    if isinstance(found, ModelPlayer) and found is not player:
-        from llmenv.policies.lm.loading import VALUE_HEAD  # Only models need to wait for transformers.
-
-        head = Path(found.model.lm.name_or_path) / VALUE_HEAD
-        if head.is_file():
-            found.model.value_head.load_state_dict(load_file(head))
-    return found
+    return find_player(player, game, **options)
 
 
 def _name(player: PlayerLike) -> str:

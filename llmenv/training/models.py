@@ -23,12 +23,12 @@ from llmenv.training.settings import Settings
 def build_model(settings: Settings, game: Game, style: Style) -> tuple[LanguageModel, Any]:
     """The model to train, and its tokenizer. New weights follow from the seed alone, on every rank."""
     wanted, value_head = settings.model, None
-    bf16 = settings.precision == "bf16" or (settings.precision == "auto" and game.device.type == "cuda")
+    cuda = game.device.type == "cuda"
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed % 2**63)
         if wanted.name:
             # Weights that are never updated need no float32 copy.
-            dtype = torch.bfloat16 if bf16 and wanted.lora else torch.float32
+            dtype = torch.bfloat16 if cuda and wanted.lora and settings.precision != "fp32" else torch.float32
             lm, tokenizer, _, value_head = load_model(wanted.name, torch.device("cpu"), dtype)
         else:
             tokenizer = tiny_tokenizer(game, style)
@@ -36,7 +36,8 @@ def build_model(settings: Settings, game: Game, style: Style) -> tuple[LanguageM
             lm = tiny_model(tokenizer, style, **sizes)
         if wanted.lora:
             _add_lora(lm, wanted.lora)
-        model = LanguageModel(lm.to(game.device), bf16=bf16)
+        model = LanguageModel(lm.to(game.device))
+    model.bf16 = settings.precision == "bf16" or (settings.precision == "auto" and (cuda or _cpu_gains(model)))
     if value_head is not None:
         model.value_head.load_state_dict(value_head)
     if not wanted.train_embeddings:
@@ -47,6 +48,12 @@ def build_model(settings: Settings, game: Game, style: Style) -> tuple[LanguageM
         for block in blocks(model):
             block.forward = partial(_recomputed, block.forward)
     return model, tokenizer
+
+
+def _cpu_gains(model: LanguageModel) -> bool:
+    """Whether bfloat16 is faster here. It is many times slower on a CPU that lacks it, and casts cost time."""
+    features = torch.cpu.get_capabilities()
+    return model.width >= 512 and bool(features.get("avx512_bf16") or features.get("amx_bf16"))
 
 
 def blocks(model: LanguageModel) -> list[nn.Module]:

@@ -11,7 +11,7 @@ from llmenv.games.files.skips import Skips
 from llmenv.games.game import Game
 from llmenv.games.games import Player
 from llmenv.games.styles import Style, Template
-from llmenv.players import _restyle, find_player
+from llmenv.players import find_player, restyle
 from llmenv.policies.lm.loading import Card, read_card
 from llmenv.policies.lm.model import LanguageModel
 from llmenv.policies.lm.player import ModelPlayer
@@ -83,7 +83,7 @@ class Parts:
         usual = (card.format if card.game == self.game.name else None) if name else self.settings.model.format or None
         style = find_style(self.game, prompt.format or usual)
         changes = (prompt.text or None, prompt.answer or None, prompt.reasoning or None, prompt.legal_moves)
-        return _restyle(self.game, style, *changes)
+        return restyle(self.game, style, *changes)
 
     def _open_pools(self, cleanup: ExitStack) -> Pools:
         reward, positions, given = self.settings.reward, self.settings.positions, None

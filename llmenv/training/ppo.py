@@ -20,6 +20,8 @@ from llmenv.transforms.lexicon import Lexicon
 
 Reference = Callable[[], AbstractContextManager[LanguageModel]]
 
+_PROBE = 1e-3  # Adam ignores the scale of the read-out's loss, but gradient clipping would not.
+
 
 class _Scores(nn.Module):
     """Actor and critic for `ClipPPOLoss`, answering from what one pass over the trees has scored."""
@@ -55,7 +57,7 @@ class Update:
             _Scores(),
             _Scores(),
             clip_epsilon=settings.clip,
-            critic_coeff=settings.value,
+            critic_coeff=settings.value if settings.baseline == "value" else _PROBE,
             entropy_bonus=False,
             log_explained_variance=False,
             functional=False,

@@ -1,9 +1,7 @@
 """Supervised warm-up: on every legal move of a position, or on the moves of the user's games."""
 
 import random
-from collections.abc import Iterator
 from hashlib import blake2b
-from os.path import commonprefix
 from pathlib import Path
 from sys import intern
 from typing import NamedTuple
@@ -36,10 +34,16 @@ _ENDINGS = 3  # Moves a position whose end token is taught. It is easily learnt,
 _RUN = 16  # Consecutive positions of a game, which share one pass in a transcript format.
 
 
-class Lesson(NamedTuple):
-    prompt: list[int]
-    answers: list[tuple[list[int], float]]
-    """Tokens, and the share of the probability that they should get."""
+class Lessons(NamedTuple):
+    """Prompts, each with the share of the probability that each answer should get."""
+
+    prompts: Tensor  # [N, W]
+    sizes: Tensor  # [N]
+    words: Tensor  # [N, M]
+    shares: Tensor  # [N, M]
+
+    def take(self, index: Tensor) -> "Lessons":
+        return Lessons(*(column[index] for column in self))
 
 
 class GameFile:
@@ -80,7 +84,7 @@ class Teacher:
         opener = self.lexicon.vocabulary.encode([style.opener])[0] if reasons else []  # type: ignore[union-attr]
         self._spellings = [opener + [t for t in row if t >= 0] for row in self.lexicon.spellings[:, 0].tolist()]
         self._end = [] if self.lexicon.closer else [self.lexicon.tokens[self.lexicon.end_column]]
-        self._pool: tuple[int, list[Lesson]] | None = None
+        self._pool: tuple[int, Lessons] | None = None
 
     def teach(self, step: int, lr: float, seed: int) -> dict[str, float]:
         """One gradient step. Its lessons depend only on `step` and `seed`."""
@@ -89,7 +93,7 @@ class Teacher:
         if self._pool is None or self._pool[0] != number:
             self._pool = number, self._draw(derive(seed, number))
         lessons = self._pool[1]
-        steps = self._arrange([lessons[(place * size + n) % len(lessons)] for n in range(size)])
+        steps = self._arrange(lessons.take((place * size + torch.arange(size)) % len(lessons.sizes)), step)
         weight = steps.data["weight"]
 
         def loss(scored: Scored) -> dict[str, Tensor]:
@@ -106,13 +110,12 @@ class Teacher:
         if self.games is None or not self.games.held_out:
             return None
         lessons = self._from_games(self.games.held_out, 256, seed=0)
-        steps, sampling = self._arrange(lessons), Sampling(self.learner.actor, self.lexicon, 1.0, False)
+        steps, sampling = self._arrange(lessons, 0), Sampling(self.learner.actor, self.lexicon, 1.0, False)
         batches = steps.forest.batches(range(len(steps.forest.trees)), self.learner.settings.tokens_per_pass)
-        return -sum(float(steps.score(sampling.model, sampling, each).log_prob.sum()) for each in batches) / len(
-            lessons
-        )
+        total = sum(float(steps.score(sampling.model, sampling, each).log_prob.sum()) for each in batches)
+        return -total / len(lessons.sizes)
 
-    def _draw(self, seed: int) -> list[Lesson]:
+    def _draw(self, seed: int) -> Lessons:
         if self.games is not None:
             return self._from_games(self.games.train, self.pools.settings.count, seed)
         starts = self.pools.draw(seed)
@@ -121,7 +124,7 @@ class Teacher:
         logits = torch.zeros(moves.shape)
         if self.settings.greed:
             logits = self.settings.greed * self._appeal(starts, moves)
-        return list(self._lessons(starts, moves, logits.masked_fill(moves == NO_MOVE, -torch.inf).softmax(1), seed))
+        return self._lessons(starts, moves, logits.masked_fill(moves == NO_MOVE, -torch.inf).softmax(1))
 
     def _appeal(self, starts: Starts, moves: Tensor) -> Tensor:
         """[N, M] What each move gains at once: material, a check, or the game. A draw loses any lead."""
@@ -132,7 +135,7 @@ class Teacher:
         appeal[row, column] += (after.mark > 0) * 0.5 + 4 * value - 4.0 * ((after.ending != 0) & (value == 0))
         return appeal
 
-    def _from_games(self, records: list[Record], count: int, seed: int) -> list[Lesson]:
+    def _from_games(self, records: list[Record], count: int, seed: int) -> Lessons:
         rng, cuts, run = random.Random(seed), list[Record](), _RUN if self.grows else 1
         while len(cuts) < count:
             record = rng.choice(records)
@@ -142,34 +145,37 @@ class Teacher:
         played = Starts.of(self.game, cuts)
         moves = played.moves.gather(1, played.length[:, None] - 1).long() // MARKS
         starts = Starts.of(self.game, [Record(cut.start, cut.moves[:-1]) for cut in cuts])
-        return list(self._lessons(starts, moves, torch.ones(moves.shape), seed))
+        return self._lessons(starts, moves, torch.ones(moves.shape))
 
-    def _lessons(self, starts: Starts, moves: Tensor, shares: Tensor, seed: int) -> Iterator[Lesson]:
-        games, rng = Games(self.game, len(starts), starts, capacity=2, in_order=True), random.Random(seed)
-        writing = make_format(games, self.tokenizer, self.style)
-        prompts, sizes = writing.opening(games.rows(games.live))
-        room, found = self.learner.actor.max_context - writing.reader.limit, False
-        columns = (prompts, sizes, self.lexicon.word_of_move[moves], shares)
-        for prompt, size, words, weights in zip(*(column.tolist() for column in columns), strict=True):
-            if size <= room:
-                answers = [(self._spellings[word], share) for word, share in zip(words, weights, strict=True) if share]
-                rng.shuffle(answers)
-                answers[:_ENDINGS] = [(tokens + self._end, share) for tokens, share in answers[:_ENDINGS]]
-                found = True
-                yield Lesson(prompt[:size], answers)
-        if not found:
-            raise InputError(f"no warm-up prompt fits the model's context of {self.learner.actor.max_context} tokens")
+    def _lessons(self, starts: Starts, moves: Tensor, shares: Tensor) -> Lessons:
+        games = Games(self.game, len(starts), starts, capacity=2, in_order=True)
+        writing, limit = make_format(games, self.tokenizer, self.style), self.learner.actor.max_context
+        lessons = Lessons(*writing.opening(games.rows(games.live)), self.lexicon.word_of_move[moves], shares)
+        fits = lessons.sizes + writing.reader.limit <= limit
+        if not fits.any():
+            raise InputError(f"no warm-up prompt fits the model's context of {limit} tokens")
+        return lessons.take(fits)
 
-    def _arrange(self, lessons: list[Lesson]) -> Steps:
+    def _arrange(self, lessons: Lessons, seed: int) -> Steps:
         """Each token to predict, at the node before it. A position's answers branch off its prompt."""
-        forest, places, tokens, weights = Forest(forks=not self.learner.actor.slow), [], [], []
+        forest, rng, places, tokens, weights = (
+            Forest(forks=not self.learner.actor.slow),
+            random.Random(seed),
+            [],
+            [],
+            [],
+        )
         previous: list[int] = []
-        for prompt, answers in lessons:
-            goes_on = self.grows and len(previous) > 8 and commonprefix([previous, prompt]) == previous  # type: ignore[type-var]
-            keep = min(len(previous), len(prompt) - 1) if goes_on else 0
+        for padded, size, words, shares in zip(*(column.tolist() for column in lessons), strict=True):
+            prompt = padded[:size]
+            goes_on = self.grows and len(previous) > 8 and prompt[: len(previous)] == previous
+            keep = min(len(previous), size - 1) if goes_on else 0
             root, previous = forest.edit(keep, prompt[keep:]), prompt
-            for answer, share in answers:
-                places += [root, *forest.branch(len(prompt), answer[:-1])]
+            answers = [(self._spellings[word], share) for word, share in zip(words, shares, strict=True) if share]
+            rng.shuffle(answers)
+            for number, (spelling, share) in enumerate(answers):
+                answer = spelling + self._end * (number < _ENDINGS)
+                places += [root, *forest.branch(size, answer[:-1])]
                 tokens += answer
                 weights += [share] * len(answer)
         columns = {"action": torch.tensor(tokens), "weight": torch.tensor(weights)}

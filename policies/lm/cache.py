@@ -22,7 +22,7 @@ _SHORT = 8
 
 
 class Cache:
-    """Keys and values as [B, heads, capacity, size] for each layer. The capacity grows on demand."""
+    """Keys and values as [B, capacity, heads, size] for each layer. The capacity grows on demand."""
 
     def __init__(self, rows: int, limit: int) -> None:
         self.rows, self.limit = rows, limit
@@ -30,11 +30,11 @@ class Cache:
 
     def reserve(self, layer: int, like: tuple[Tensor, Tensor], length: int) -> list[Tensor]:
         if layer not in self.layers:
-            self.layers[layer] = [x.new_zeros(self.rows, x.shape[1], 0, x.shape[3]) for x in like]
-        capacity = self.layers[layer][0].shape[2]
+            self.layers[layer] = [x.new_zeros(self.rows, 0, x.shape[1], x.shape[3]) for x in like]
+        capacity = self.layers[layer][0].shape[1]
         if capacity < length:
             extra = min(max(length + 8, 2 * capacity), self.limit) - capacity
-            self.layers[layer] = [pad(x, (0, 0, 0, extra)) for x in self.layers[layer]]
+            self.layers[layer] = [pad(x, (0, 0, 0, 0, 0, extra)) for x in self.layers[layer]]
         return self.layers[layer]
 
 
@@ -106,15 +106,17 @@ def _attend(
     plan, key = llmenv_plan, key.to(value.dtype)
     stores = plan.cache.reserve(module.layer_idx, (key, value), plan.length)  # type: ignore[arg-type]
     for store, new in zip(stores, (key, value), strict=True):
-        store[plan.row, :, plan.position] = new[0].transpose(0, 1)
+        flat, capacity = store.flatten(0, 1), store.shape[1]
+        flat.index_copy_(0, plan.row * capacity + plan.position, new[0].transpose(0, 1))
         if plan.copies is not None:
             target, source, position = plan.copies
-            store[target, :, position] = store[source, :, position]
+            flat.index_copy_(0, target * capacity + position, flat.index_select(0, source * capacity + position))
     packed, outputs = query[0].transpose(0, 1).to(value.dtype), []
     heads, key_heads = query.shape[1], key.shape[1]
     for group in plan.groups:
         size, _, width, length = group.mask.shape
-        keys, values = (s[:, :, :length] if group.rows is None else s[group.rows, :, :length] for s in stores)
+        used = (store[:, :length] for store in stores)
+        keys, values = ((x if group.rows is None else x.index_select(0, group.rows)).transpose(1, 2) for x in used)
         queries = packed.index_select(0, group.queries).view(size, width, heads, -1).transpose(1, 2)
         mask = group.mask
         if heads != key_heads:  # Heads that share keys become further queries, so keys are not repeated.

@@ -40,6 +40,7 @@ class LanguageModel(nn.Module):
         nn.init.zeros_(self.value_head.weight)
         nn.init.zeros_(self.value_head.bias)
         self.bf16, self.slow = False, ""
+        self._frozen_head: tuple[tuple[int, int], Tensor] | None = None
         self.slow = why_slow(self)
         self.bf16 = self.device.type == "cuda" if bf16 is None else bf16
 
@@ -78,9 +79,19 @@ class LanguageModel(nn.Module):
             return features[:, -self.vocabulary_size :][:, tokens]
         head = self.lm.get_output_embeddings()
         whole = isinstance(tokens, slice) and tokens.stop == self.vocabulary_size
-        weight = head.weight if whole else head.weight[tokens]
+        weight = self._cast(head.weight) if isinstance(tokens, slice) else head.weight
         with self.autocast():
-            return linear(features, weight, None if head.bias is None else head.bias[tokens]).float()
+            bias = None if head.bias is None else head.bias[tokens]
+            return linear(features, weight if whole else weight[tokens], bias).float()
+
+    def _cast(self, weight: Tensor) -> Tensor:
+        """Autocast remembers its casts of trained weights only, and a frozen output layer is large."""
+        if not self.bf16 or weight.requires_grad or type(weight) is not nn.Parameter:
+            return weight
+        stamp = (weight.data_ptr(), weight._version)
+        if self._frozen_head is None or self._frozen_head[0] != stamp:
+            self._frozen_head = stamp, weight.to(torch.bfloat16)
+        return self._frozen_head[1]
 
     def value(self, features: Tensor) -> Tensor:
         """[N] Features are scaled first: those of pretrained models can be in the hundreds."""

@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from llmenv.games import noise
 from llmenv.games.errors import InputError
@@ -19,6 +20,19 @@ from llmenv.policies.lm.scoring import Steps, follow
 from llmenv.transforms.env import TokenEnv
 
 _STREAM = 0x706F6C696379  # Keeps the policy's draws apart from those of an env with the same seed.
+
+
+class _OptimizerSteps:
+    """Counts the steps of all optimizers: fused ones change weights without raising their version."""
+
+    taken = 0
+
+    @classmethod
+    def count(cls, *_: object) -> None:
+        cls.taken += 1
+
+
+register_optimizer_step_post_hook(_OptimizerSteps.count)
 
 
 class ModelPolicy(TensorDictModuleBase):
@@ -57,7 +71,7 @@ class ModelPolicy(TensorDictModuleBase):
 
     def observe(self, edits: Edits) -> tuple[Tensor, Tensor]:
         """Follow one edit a row. Returns the distinct features [U, D], and [B] which of them each row has."""
-        versions = sum([weight._version for weight in self._weights])
+        versions = _OptimizerSteps.taken + sum([weight._version for weight in self._weights])
         if versions != self._versions:
             self._versions = versions
             self.decoder.forget()

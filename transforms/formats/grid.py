@@ -24,6 +24,6 @@ class GridFormat(Format):
         self.width = self.longest_opening = len(vocabulary.bos) + cells * self._symbols.shape[1] + self._cue.shape[1]
 
     def opening(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        cells = embedding(self.games.game.cells(rows.take(self.games.state)), self._symbols).flatten(1)
+        cells = embedding(self.games.game.cells(self.games.states(rows)), self._symbols).flatten(1)
         parts = [self._head.expand(len(cells), -1), cells, self._cue.expand(len(cells), -1)]
         return squeeze(torch.cat(parts, 1), self.width)

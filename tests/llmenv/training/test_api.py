@@ -1,0 +1,155 @@
+import json
+import math
+import shutil
+
+import chess
+import pytest
+import torch
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import llmenv
+from llmenv.cli import main
+from llmenv.training.statistics import has_collapsed
+from tests.support import models
+from tests.support.runs import SMALL, WINDOWS, flags
+
+
+def train(folder, **options):
+    return llmenv.train(out=folder, settings=SMALL | options.pop("settings", {}), **options)
+
+
+def lines(result, phase="ppo"):
+    return [line for line in result.metrics if line["phase"] == phase]
+
+
+def test_a_run_leaves_a_model_metrics_curves_and_a_table(tmp_path, capsys):
+    settings = SMALL | {"logger": "tensorboard", "evaluation.games": 2, "evaluation.moves": 2, "evaluation.every": 2}
+    assert main(["train", "--out", str(tmp_path), *flags(settings)]) == 0
+    assert "before   after warm-up   after PPO" in capsys.readouterr().out
+    for name in ("model", "best"):
+        tokens = AutoTokenizer.from_pretrained(tmp_path / name)("CNB>e2e4", return_tensors="pt")["input_ids"]
+        assert AutoModelForCausalLM.from_pretrained(tmp_path / name)(tokens).logits.shape[1] == 6
+    phases = [json.loads(line)["phase"][0] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert "".join(phases) == "ewwweppepe"
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+    tags = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Tags()
+    wanted = {"kl", "clip_fraction", "explained_variance", "legal_rate", "variety", "tokens_per_second"}
+    assert {f"ppo/{name}" for name in wanted} <= set(tags["scalars"])
+    assert tags["tensors"] == ["sample game/text_summary"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nonsense"], "unknown recipe 'nonsense'"),
+        (["--set", "ppo.lrr=1"], "unknown setting 'ppo.lrr' (did you mean ppo.lr?)"),
+        (["--set", "ppo.lr=fast"], "ppo.lr = 'fast'"),
+        (["--set", "prompt.format=morse"], "unknown format 'morse'"),
+        (["--model", "./nowhere"], "no such folder"),
+        (["--device", "cuda:99"], "not available"),
+        (["--positions", "bad.fen"], "bad.fen"),
+        (["--resume", "."], "stays in its folder"),
+    ],
+)
+def test_bad_input_gets_one_line_before_any_work(tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "bad.fen").write_text("8/8/8/8/8/8/8/8 w - - 0 1\n")
+    assert main(["train", *arguments, "--out", "run"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_folder_with_anything_in_it_is_never_overwritten(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(llmenv.InputError, match="not an empty folder"):
+        train(tmp_path)
+    train(tmp_path / "run", settings={"iterations": 0})
+    with pytest.raises(llmenv.InputError, match="already holds a run"):
+        train(tmp_path / "run")
+
+
+def test_minutes_bound_the_warm_up_too(tmp_path):
+    result = train(tmp_path, settings={"iterations": None, "minutes": 0.02, "warmup.steps": 10**6})
+    *earlier, last = (line["seconds"] for line in lines(result, "warmup"))
+    assert max(earlier, default=0) <= 0.72 <= last
+    assert all(line["seconds"] < 1.201 for line in lines(result)[:-1])
+
+
+def test_ppo_learns_what_a_users_function_rewards(tmp_path):
+    seen = []
+
+    def knights(position, move):
+        seen.append((position, move))
+        return float(move.startswith("N"))
+
+    settings = {"iterations": 25, "ppo.envs": 32, "ppo.lr": 1e-2, "positions.plies": [0, 1], "warmup.steps": 0}
+    settings |= {"reward.legal": 0, "reward.variety": 0, "reward.material": 0}
+    rewards = [line["reward"] for line in lines(train(tmp_path, settings=settings, reward=knights))]
+    assert rewards[0] < 0.5 and rewards[-1] > 0.9
+    assert len(seen) == 25 * 32
+    assert all(chess.Board(position).parse_san(move) for position, move in seen)
+
+
+def test_lora_is_merged_into_a_plain_model_and_its_reference_is_the_original(tmp_path):
+    source = models.save_model(tmp_path / "source", "bpe", "llama")
+    settings = {"model.name": source, "model.lora": 2, "model.gradient_checkpointing": True, "ppo.kl": 0.1}
+    settings |= {"prompt.format": "chat", "warmup.steps": 0, "ppo.lr": 0.05, "ppo.minibatches": 1}
+    result = train(tmp_path / "run", settings=settings)
+    divergences = [line["reference_kl"] for line in lines(result)]
+    assert divergences[0] < 1e-8 < 1e-5 < divergences[-1]
+    before, after = (load_file(each / "model.safetensors") for each in (source, result.folder / "model"))
+    assert before.keys() == after.keys()
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {name for name in before if "_proj" in name}
+
+
+def test_bf16_keeps_the_first_ratio_near_one(tmp_path):
+    errors = [line["first_ratio_error"] for line in lines(train(tmp_path, settings={"precision": "bf16"}))]
+    assert max(errors) < 0.02
+
+
+def test_self_play_meets_a_frozen_copy(tmp_path):
+    result = train(tmp_path, settings=WINDOWS | {"env.opponent": "self", "env.freeze_every": 2, "ppo.kl": 0.1})
+    assert all(line["legal_moves"] > 0 for line in lines(result))
+
+
+@pytest.mark.parametrize("format", ["pgn", "squares"])
+def test_warm_up_on_a_file_drops_repeats_and_holds_out_whole_games(tmp_path, capsys, format):
+    games = [chess.Board().variation_san(models.random_game(seed, 8).move_stack) for seed in range(60)]
+    (tmp_path / "games.pgn").write_text("".join(f'[Event "?"]\n\n{game} *\n\n' for game in games + games[:7]))
+    settings = {"warmup.file": tmp_path / "games.pgn", "warmup.steps": 30, "model.format": format, "iterations": 0}
+    scores = train(tmp_path / "run", settings=settings).scores
+    assert "7 repeats dropped" in capsys.readouterr().err
+    assert scores["warmup"]["held_out_loss"] < scores["before"]["held_out_loss"] - 1
+
+
+def test_puzzles_pay_for_their_own_move(tmp_path):
+    settings = {"positions.file": tmp_path / "one.epd", "reward.puzzle": 1, "reward.legal": 0, "ppo.envs": 64}
+    (tmp_path / "one.epd").write_text("7k/7p/8/8/8/8/8/K7 w - - bm Kb2;\n")
+    settings |= {"iterations": 15, "ppo.lr": 2e-2, "reward.variety": 0, "warmup.steps": 0}
+    rewards = [line["reward"] for line in lines(train(tmp_path / "run", settings=settings))]
+    assert rewards[0] < 0.6 and rewards[-1] > 0.9
+
+
+@pytest.mark.skipif(not shutil.which("stockfish", path="/usr/games:/usr/bin"), reason="needs Stockfish")
+def test_the_engine_reward_is_the_change_in_the_movers_chances():
+    from llmenv.games import Record
+    from llmenv.training.rewards import EngineJudge
+    from llmenv.transforms.turns import Turn
+
+    fen, judge = "6k1/5ppp/8/8/8/8/r4PPP/3R2K1 w - - 0 1", EngineJudge("uci:stockfish,depth=4", 2, 1.0)
+    turns = [Turn(fen, "Rd8#", Record(fen, ("d1d8",))), Turn(fen, "Ra1", Record(fen, ("d1a1",)))]
+    mate, blunder = judge(turns)
+    assert math.isclose(mate, 0, abs_tol=0.01) and blunder < -0.9
+    for engine in judge.engines:
+        engine.close()
+    assert judge(turns) == [mate, blunder]  # From the cache.
+    judge.close()
+
+
+def test_a_collapse_onto_few_moves_is_noticed():
+    assert has_collapsed({"legal_moves": 100, "move_entropy": math.log2(7), "choices": 28})
+    assert not has_collapsed({"legal_moves": 100, "move_entropy": math.log2(22), "choices": 28})

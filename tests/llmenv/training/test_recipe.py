@@ -1,0 +1,52 @@
+import pytest
+
+from llmenv import InputError
+from llmenv.training.recipe import built_in, flatten, load_recipe, parse_override
+from llmenv.training.settings import Settings
+from tests.support.runs import ROOT
+
+RECIPE = 'base = "openings"\niterations = 7\n\n[ppo]\nlr = 3e-5  # Süß\n\n[positions]\nfile = "games.pgn"\n'
+
+
+@pytest.mark.parametrize("name", built_in())
+def test_built_in_recipes_have_a_time_budget(name):
+    assert load_recipe(name, {}).minutes > 0
+
+
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_a_file_builds_on_its_base(tmp_path, encoding, end):
+    (tmp_path / "mine.toml").write_bytes(RECIPE.replace("\n", end).encode(encoding))
+    settings = load_recipe(tmp_path / "mine.toml", {"ppo.envs": 16})
+    assert (settings.iterations, settings.minutes, settings.ppo.lr, settings.ppo.envs) == (7, None, 3e-5, 16)
+    assert settings.model.name == "distilbert/distilgpt2"
+    assert settings.positions.file == str(tmp_path / "games.pgn")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[ppo]\nlr = ", "not valid TOML"),
+        ("lr = 1", "did you mean warmup.lr or ppo.lr"),
+        ("[ppo]\nlr = nan", "finite"),
+        ("[ppo]\nenvs = true", "cannot be true or false"),
+        ("[ppo]\nenvs = 12", "multiple of ppo.group"),
+        ("minutes = 1\niterations = 1", "not both"),
+        ("format_version = 2", "newer llmenv"),
+        ("[positions]\nplies = [9, 1]", "low <= high"),
+        ("# Nothing\n", "empty"),
+    ],
+)
+def test_a_bad_recipe_is_refused_by_name_and_cause(tmp_path, text, message):
+    (tmp_path / "mine.toml").write_text(text)
+    with pytest.raises(InputError, match=f"mine.toml.*{message}"):
+        load_recipe(tmp_path / "mine.toml", {})
+
+
+def test_overrides_are_toml_or_text():
+    texts = ["ppo.lr=1e-4", "positions.plies = [1, 9]", "env.opponent=uci:stockfish,skill=1", "model.name=2024"]
+    assert [parse_override(text)[1] for text in texts] == [1e-4, [1, 9], "uci:stockfish,skill=1", "2024"]
+
+
+def test_every_setting_is_documented():
+    page = (ROOT / "docs" / "recipes.md").read_text()
+    assert [key for key in flatten(Settings(iterations=0).model_dump()) if f"`{key}`" not in page] == []

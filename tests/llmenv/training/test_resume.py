@@ -1,0 +1,139 @@
+"""Whatever stops a run, nothing is lost."""
+
+import errno
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+import llmenv
+from llmenv.training import checkpoint
+from tests.support.runs import ENVIRONMENT, SMALL, WINDOWS, flags, outcome, start
+
+SETTINGS = SMALL | WINDOWS | {"iterations": 7, "checkpoint_every": 2, "ppo.kl": 0.1}
+
+KILLED_WHILE_SAVING = """
+import json, os, signal, sys, llmenv
+from llmenv.training import checkpoint
+saves, save = [], checkpoint.save_file
+def save_and_die(tensors, path):
+    save(tensors, path)
+    saves.append(path)
+    if len(saves) == 3:
+        os.truncate(path, 100)
+        os.kill(os.getpid(), signal.SIGKILL)
+checkpoint.save_file = save_and_die
+llmenv.train(out=sys.argv[1], settings=json.loads(sys.argv[2]))
+"""
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """As in the child processes: sums depend on the number of threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def unbroken(tmp_path, settings):
+    return outcome(llmenv.train(out=tmp_path / "unbroken", settings=settings).folder)
+
+
+def at(phase, step, action):
+    return lambda line: action() if (line["phase"], line["iteration"]) == (phase, step) else None
+
+
+def test_a_run_killed_during_a_save_ends_as_an_unbroken_one(tmp_path):
+    command = [sys.executable, "-c", KILLED_WHILE_SAVING, tmp_path / "run", json.dumps(SETTINGS)]
+    assert subprocess.run(command, env=ENVIRONMENT).returncode == -signal.SIGKILL
+    assert sorted(path.name for path in (tmp_path / "run" / "checkpoints").iterdir()) == ["000002", "partial"]
+    assert outcome(llmenv.train(resume=tmp_path / "run").folder) == unbroken(tmp_path, SETTINGS)
+
+
+@pytest.mark.parametrize(
+    ("phase", "step", "changes"),
+    [
+        ("warmup", 2, {}),
+        ("ppo", 4, {"ppo.baseline": "group", "optimizer.name": "adamw"}),
+        ("ppo", 3, {"model.format": "pgn", "env.legal_only": False, "env.on_illegal": "random"}),
+        ("ppo", 3, {"env.opponent": "self", "env.freeze_every": 2}),
+        ("ppo", 3, {"model.format": "fen", "prompt.answer": "<{move}>"}),
+    ],
+)
+def test_ctrl_c_saves_and_the_run_resumes_exactly(tmp_path, phase, step, changes):
+    interrupt = at(phase, step, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        llmenv.train(out=tmp_path / "run", settings=SETTINGS | changes, callback=interrupt)
+    assert outcome(tmp_path / "run")[1][-1]["iteration"] == step
+    assert outcome(llmenv.train(resume=tmp_path / "run").folder) == unbroken(tmp_path, SETTINGS | changes)
+
+
+def test_sigterm_saves_and_no_second_run_can_share_the_folder(tmp_path):
+    metrics = tmp_path / "metrics.jsonl"
+    with start("--out", tmp_path, *flags(SETTINGS | {"iterations": 10**6, "checkpoint_every": 0})) as process:
+        try:
+            while process.poll() is None and not (metrics.exists() and '"ppo"' in metrics.read_text()):
+                time.sleep(0.05)
+            with pytest.raises(llmenv.InputError, match="in use by another run"):
+                llmenv.train(resume=tmp_path)
+        finally:
+            process.terminate()
+        assert "Stopped and saved" in process.communicate(timeout=120)[0]
+    assert process.returncode == 143
+    saved = checkpoint.read_state(tmp_path / "checkpoints" / "000001" / "rank-0", torch.device("cpu"))
+    assert saved["progress"]["metric_lines"] == len(metrics.read_text().splitlines())
+
+
+def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    fill = at("ppo", 3, lambda: monkeypatch.setattr(checkpoint, "save_file", fail))
+    with pytest.raises(llmenv.RunError, match=r"No space left on device; the checkpoint \S+000002 is intact"):
+        llmenv.train(out=tmp_path / "run", settings=SETTINGS, callback=fill)
+    monkeypatch.undo()
+    assert outcome(llmenv.train(resume=tmp_path / "run").folder) == unbroken(tmp_path, SETTINGS)
+
+
+def test_a_non_finite_loss_stops_the_run_before_it_is_saved(tmp_path):
+    with pytest.raises(llmenv.RunError, match=r"not finite.*000002 is intact"):
+        llmenv.train(out=tmp_path, settings=SETTINGS | {"ppo.lr": 1e30, "warmup.steps": 4})
+    assert llmenv.train(resume=tmp_path, settings={"ppo.lr": 1e-4}).metrics[-1]["iteration"] == 7
+
+
+def test_a_dead_engine_stops_the_run_with_its_name(tmp_path):
+    engine, poison = tmp_path / "engine.py", tmp_path / "poison"
+    engine.write_text(
+        "import os, sys\n"
+        "replies = {'uci': 'uciok', 'isready': 'readyok', 'go': 'info depth 1 score cp 0\\nbestmove (none)'}\n"
+        "for line in sys.stdin:\n"
+        f"    if os.path.exists({str(poison)!r}): sys.exit(3)\n"
+        "    print(replies.get(line.split()[0], ''), flush=True)\n"
+    )
+    settings = SETTINGS | {"reward.engine": 1, "reward.engine_player": f"uci:{sys.executable} {engine}"}
+    with pytest.raises(llmenv.RunError, match=r"the engine .* died.*is intact"):
+        llmenv.train(out=tmp_path / "run", settings=settings, callback=at("ppo", 2, poison.touch))
+
+
+def test_a_finished_run_can_be_extended_but_not_changed(tmp_path):
+    llmenv.train(out=tmp_path, settings=SMALL)
+    with pytest.raises(llmenv.InputError, match=r"ppo\.envs is 8 .* cannot change"):
+        llmenv.train(resume=tmp_path, settings={"ppo.envs": 16})
+    metrics = llmenv.train(resume=tmp_path, settings=SMALL | {"iterations": 5}).metrics
+    assert [line["iteration"] for line in metrics if line["phase"] == "ppo"] == [1, 2, 3, 4, 5]
+
+
+def test_a_damaged_or_newer_checkpoint_is_refused(tmp_path):
+    llmenv.train(out=tmp_path, settings=SMALL)
+    (saved,) = tmp_path.glob("checkpoints/*/rank-0.json")
+    saved.write_text(json.dumps(json.loads(saved.read_text()) | {"format_version": 2}))
+    with pytest.raises(llmenv.InputError, match="newer llmenv"):
+        llmenv.train(resume=tmp_path)
+    saved.with_suffix(".safetensors").write_bytes(b"")
+    with pytest.raises(llmenv.InputError, match="damaged"):
+        llmenv.train(resume=tmp_path)
