@@ -1,7 +1,11 @@
+from . import chess as chess
 from .adapter import adapt as adapt
 from .conformance import check_game as check_game
 from .connect4 import Connect4 as Connect4
 from .env import GameEnv as GameEnv
+from .files.skips import Skips as Skips
+from .game import NO_MOVE as NO_MOVE
+from .game import PLAYING as PLAYING
 from .game import Ending as Ending
 from .game import Game as Game
 from .games import Games as Games
@@ -11,5 +15,4 @@ from .starts import Starts as Starts
 from .state import State as State
 from .styles import Grid as Grid
 from .styles import Notation as Notation
-from .styles import Template as Template
 from .styles import Transcript as Transcript

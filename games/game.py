@@ -73,7 +73,7 @@ class Game(ABC, Generic[S]):
 
     @abstractmethod
     def legal(self, state: S, width: int) -> Tensor:
-        """[B, width] The legal moves of each row, then `NO_MOVE`. `width` is at least the largest `count`."""
+        """[B, width] The first `width` legal moves of each row, then `NO_MOVE`."""
 
     @abstractmethod
     def play(self, state: S, move: Tensor) -> S:

@@ -7,5 +7,6 @@ from .factory import make as make
 from .games.errors import InputError as InputError
 from .games.errors import RunError as RunError
 from .games.styles import Template as Template
+from .players import find_player as find_player
 from .playing import play as play
 from .training.api import train as train

@@ -130,7 +130,9 @@ class Engine:
                 work.close()
                 raise RunError(f"the engine {quote(self.command)} has been closed")
             try:
-                return asyncio.run_coroutine_threadsafe(work, self._process.loop).result(self.timeout)
+                return asyncio.run_coroutine_threadsafe(self._process.watch(work), self._process.loop).result(
+                    self.timeout
+                )
             except TimeoutError:
                 cause = f"did not answer within {self.timeout:g} s (raise the limit with timeout=SECONDS)"
             except chess.engine.EngineTerminatedError as error:
@@ -180,6 +182,17 @@ class _Process:
         await protocol.initialize()
         await protocol.configure(options)
         return protocol
+
+    async def watch(self, work: Coroutine[Any, Any, Result]) -> Result:
+        """Do some work, unless the process ends first: python-chess misses a death at some moments."""
+        if self._running is None:
+            return await work
+        task, ended = asyncio.ensure_future(work), self._running[1].returncode
+        either: list[asyncio.Future[Any]] = [task, ended]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
+            raise chess.engine.EngineTerminatedError(f"exit code {ended.result()}")
+        return task.result()
 
     def stop(self) -> None:
         if os.getpid() != self._owner:  # A forked worker must leave its parent's engine alone.

@@ -114,9 +114,12 @@ def _untracked(function: Callable[Concatenate[Boards, P], R]) -> Callable[Concat
 
 @_untracked
 def legal(boards: Boards, width: int) -> Tensor:
-    lister = boards._lister()
-    codes = lister.first_on_host(width) if _eager_on_host(boards) else lister.first(width)
-    return codes.add_(codes.sign().bitwise_and_(boards.ply[:, None]))
+    lister = boards._lister()  # It must list every move, as each one's SAN depends on the others.
+    if _eager_on_host(boards):
+        codes = lister.first_on_host(max(width, int(boards.count.max()) if len(boards) else 1))[:, :width]
+    else:
+        codes = lister.first(max(width, MAX_LEGAL))[:, :width]
+    return codes.sign().bitwise_and_(boards.ply[:, None]).add_(codes)
 
 
 @_untracked

@@ -1,5 +1,1 @@
-"""Fine-tuning a language model with token-level PPO."""
-
-import lazy_loader
-
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+"""Fine-tuning a language model with token-level PPO. `trainer.py` holds the loop."""

@@ -70,9 +70,8 @@ class Monitor:
         if parts.skips.count:
             self.say(parts.skips.summary())
         if parts.teacher is not None and (games := parts.teacher.games) is not None:
-            self.say(
-                f"Warm-up on {len(games.train):,} games; {len(games.held_out):,} held out, {games.repeats:,} repeats dropped."
-            )
+            counts = f"{len(games.held_out):,} held out, {games.repeats:,} repeats dropped"
+            self.say(f"Warm-up on {len(games.train):,} games; {counts}.")
 
     def log(self, metrics: Metrics, progress: float) -> None:
         self.lines += 1
@@ -122,10 +121,10 @@ def plot_curves(history: list[Metrics], path: Path) -> None:
     import numpy as np
     from matplotlib.figure import Figure
 
-    series = [
+    logged = [
         (title, [(m["seconds"] / 60, m[key]) for m in history if m["phase"] == phase]) for phase, key, title in _CURVES
     ]
-    series = [(title, np.array(points)) for title, points in series if points]
+    series = [(title, np.array(points)) for title, points in logged if points]
     if not series:
         return
     rows = (len(series) + 3) // 4

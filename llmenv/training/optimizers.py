@@ -22,7 +22,10 @@ def make_optimizers(model: nn.Module, settings: Optimizer) -> list[torch.optim.O
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     inner = {name for name, weight in weights.items() if weight.ndim == 2 and any(map(str.isdigit, name.split(".")))}
     matrices = [weight for name, weight in weights.items() if name in inner]
-    others = {"params": [weight for name, weight in weights.items() if name not in inner], "weight_decay": 0.0}
+    others: dict[str, Any] = {
+        "params": [weight for name, weight in weights.items() if name not in inner],
+        "weight_decay": 0.0,
+    }
     options: dict[str, Any] = {"betas": (0.9, 0.99), "weight_decay": settings.weight_decay, "fused": True}
     if settings.name == "muon":
         return [Muon(matrices, settings.weight_decay), torch.optim.AdamW([others], **options)]

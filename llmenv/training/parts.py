@@ -137,4 +137,4 @@ class Parts:
         if self.settings.model.lora:
             return partial(models.without_lora, self.model)
         self.frozen["reference"] = models.frozen_copy(self.model)
-        return partial(nullcontext, self.frozen["reference"])
+        return lambda: nullcontext(self.frozen["reference"])

@@ -53,7 +53,7 @@ class Interrupts:
     """Holds back Ctrl-C and SIGTERM until the run can save. A second Ctrl-C stops it at once."""
 
     def __init__(self) -> None:
-        self.received = 0
+        self.received, self._when = 0, 0.0
 
     def __enter__(self) -> "Interrupts":
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()

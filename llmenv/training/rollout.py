@@ -76,7 +76,7 @@ class Rollouts:
                 if length is not None:
                     self.td = env.restart(self.td)
         stacked = Edits(*(np.stack(parts, 1) for parts in zip(*edits, strict=True)))
-        return torch.stack(steps, 1), stacked, contexts  # type: ignore[arg-type, return-value]
+        return torch.stack(steps, 1), stacked, contexts
 
     def _record(self, td: TensorDictBase, **more: Tensor) -> TensorDictBase:
         after = td.get("next")

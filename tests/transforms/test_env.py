@@ -172,7 +172,6 @@ def test_the_specs_hold(setup):
     check_env_specs(make(num_envs=3, **setup))
 
 
-@pytest.mark.filterwarnings("ignore:Creating .* which inherits from WeightUpdaterBase:DeprecationWarning")
 def test_a_collector_fills_a_replay_buffer_with_the_steps_of_a_rollout():
     from torchrl.collectors import Collector  # Importing it warns.
 

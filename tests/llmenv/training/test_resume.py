@@ -113,7 +113,7 @@ def test_a_dead_engine_stops_the_run_with_its_name(tmp_path):
         "replies = {'uci': 'uciok', 'isready': 'readyok', 'go': 'info depth 1 score cp 0\\nbestmove (none)'}\n"
         "for line in sys.stdin:\n"
         f"    if os.path.exists({str(poison)!r}): sys.exit(3)\n"
-        "    print(replies.get(line.split()[0], ''), flush=True)\n"
+        "    if line.split()[0] in replies: print(replies[line.split()[0]], flush=True)\n"
     )
     settings = SETTINGS | {"reward.engine": 1, "reward.engine_player": f"uci:{sys.executable} {engine}"}
     with pytest.raises(llmenv.RunError, match=r"the engine .* died.*is intact"):

@@ -1,2 +1,0 @@
-from .api import train as train
-from .result import TrainResult as TrainResult
