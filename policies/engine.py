@@ -172,6 +172,7 @@ class _Process:
 
     def __init__(self) -> None:
         self.loop, self._owner = asyncio.new_event_loop(), os.getpid()
+        self.loop.set_exception_handler(lambda *_: None)  # The caller gets each failure once, as a `RunError`.
         self._running: tuple[asyncio.SubprocessTransport, chess.engine.UciProtocol] | None = None
         self._thread = threading.Thread(target=self._serve, name="llmenv engine", daemon=True)
         self._thread.start()

@@ -16,12 +16,9 @@ from llmenv.training.statistics import has_collapsed
 Metrics = dict[str, Any]
 
 _SHOWN = {
-    "loss": "loss {:.3f}",
-    "legal_rate": "legal {:.0%}",
-    "variety": "variety {:.1f}",
-    "reward": "reward {:+.2f}",
-    "material_lead": "lead {:+.1f}",
-    "tokens_per_second": "{:,.0f} tokens/s",
+    "warmup": "loss {loss:.3f}",
+    "ppo": "legal {legal_rate:.0%}  reward {reward:+.2f}  variety {variety:.1f} bits  {tokens_per_second:,.0f} tokens/s",
+    "evaluation": "legal {legal_rate:.0%} on unseen positions, with {variety:.1f} distinct moves in each",
 }
 _CURVES = [
     ("warmup", "loss", "Warm-up loss (nats a move)"),
@@ -87,10 +84,9 @@ class Monitor:
             self.callback(metrics)
         elif phase == "evaluation" or time.monotonic() - self._shown >= _PAUSE:
             self._shown = time.monotonic()
-            shown = [text.format(metrics[name]) for name, text in _SHOWN.items() if name in metrics]
             minutes, seconds = divmod(int(metrics["seconds"]), 60)
             self.say(
-                f"{minutes:3}:{seconds:02} {progress:4.0%}  {phase} {step:<5} {'  '.join(shown[phase == 'ppo' :])}"
+                f"{minutes:3}:{seconds:02} {progress:4.0%}  {f'{phase} {step}':15} {_SHOWN[phase].format(**metrics)}"
             )
         if phase == "ppo":
             self._collapsed = self._collapsed + 1 if has_collapsed(metrics) else 0
