@@ -17,7 +17,7 @@ Metrics = dict[str, Any]
 
 _SHOWN = {
     "warmup": "loss {loss:.3f}",
-    "ppo": "legal {legal_rate:.0%}  reward {reward:+.2f}  variety {variety:.1f} bits  {tokens_per_second:,.0f} tokens/s",
+    "ppo": "legal {legal_rate:.0%}  reward {reward:+.2f}  variety {variety:.1f} bits  {tokens_per_second:.0f} tokens/s",
     "evaluation": "legal {legal_rate:.0%} on unseen positions, with {variety:.1f} distinct moves in each",
 }
 _CURVES = [
