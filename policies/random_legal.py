@@ -31,7 +31,7 @@ class RandomLegal(TensorDictModuleBase):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         games, words, span = self.games, self.append.words, self.reader.span()
-        pick = noise.below(noise.mix(games.draw(), 1), games.state.count)
+        pick = noise.below(games.draw() >> 32, games.state.count)  # Other bits than a random player takes.
         word = words.gather(1, pick[:, None]).squeeze(1).long()
         astray = games.rows((word < span.low) | (word >= span.high))
         if not astray.empty:

@@ -5,10 +5,10 @@ from torch import Tensor
 
 from llmenv.games.chess.pieces import KIND
 from llmenv.games.chess.tables import Tables
-from llmenv.games.noise import signed
 
 _GROUPS = 1 + 4 * 64
-_ONES, _TOPS = 0x0101010101010101, signed(0x8080808080808080)
+_ONES = 0x0101010101010101
+_GUARDS = 64 * _ONES  # Not the top bit of each byte: compiled C++ may assume that a sign never flips.
 
 
 def running_counts(words: Tensor) -> Tensor:
@@ -61,7 +61,9 @@ class Lister:
         word = self.targets.gather(1, board)
         counts = running_counts(word)
         rank = (rank - self.totals.gather(1, board) + (counts >> 56)) & 63
-        passed = (((rank * _ONES | _TOPS) - counts) >> 7) & _ONES  # A bit for each byte whose count is at most `rank`.
+        passed = (
+            ((rank * _ONES | _GUARDS) - counts) >> 6
+        ) & _ONES  # A bit for each byte whose count is at most `rank`.
         shift = ((passed * _ONES) >> 53) & 56
         from_top = ((counts >> shift) - rank - 1) & 7
         return 64 * board + shift + self.t.bit_from_top.take(((word >> shift) & 255) * 8 + from_top)

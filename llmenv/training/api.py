@@ -32,7 +32,8 @@ def train(
     """Train a model, and return its before/after measures.
 
     Args:
-        recipe: A built-in recipe's name or a TOML file. The default is `quickstart`.
+        recipe: A built-in recipe's name or a TOML file. The default is `quickstart`, or `openings` if
+            the settings name a model that is not of its kind.
         out: The run folder, which must be new. The default is the first free `runs/RECIPE`.
         settings: Changes to the recipe, such as `{"minutes": 2, "ppo.lr": 1e-4}`.
         resume: A run folder to continue from its last checkpoint, with the recipe that is stored there.
@@ -41,7 +42,7 @@ def train(
         callback: Gets each line of `metrics.jsonl` as a dict, in place of the progress lines.
     """
     given = [name for name, value in {"game": game, "reward": reward}.items() if value is not None]
-    name = "quickstart" if recipe is None else os.fspath(recipe)
+    name = _default_recipe(settings or {}) if recipe is None else os.fspath(recipe)
     if resume is None:
         wanted = load_recipe(name, settings or {})
     elif out is not None and Path(out).resolve() != Path(resume).resolve():
@@ -76,6 +77,16 @@ def train(
             return trainer.run(monitor, cleanup.enter_context(Interrupts()))
         except (RunError, OSError) as error:
             raise RunError(f"{error}; {folder.way_back()}") from error
+
+
+def _default_recipe(settings: Mapping[str, Any]) -> str:
+    """The learning rates of `quickstart` would wreck a pretrained model."""
+    model = flatten(settings).get("model.name")
+    if not model or not isinstance(model, str | Path):
+        return "quickstart"
+    from llmenv.policies.lm.loading import read_card
+
+    return "quickstart" if read_card(model).format == "squares" else "openings"
 
 
 def _resumed(path: Path, overrides: Mapping[str, Any], given: list[str]) -> Settings:

@@ -1,5 +1,7 @@
 """The step stays on the device. The meta device proves that without a GPU: it has no values to read."""
 
+import shutil
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -109,6 +111,13 @@ def test_the_step_traces_as_one_graph_and_plays_the_same_games(options):
     found, expected = trajectory(env), trajectory(make("cpu", **options))
     assert (found == expected).all() and all(found[key].any() for key in ("done", "illegal", "moved"))
     assert 1 <= len(graphs) <= 3
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_the_step_compiled_to_machine_code_plays_the_same_games():
+    torch.compiler.reset()
+    found, expected = (trajectory(make("cpu", compile=each, **STACKS[0]), 120) for each in (True, False))
+    torch.testing.assert_close(found.to_dict(), expected.to_dict())
 
 
 @pytest.mark.parametrize(("options", "culprit"), [({"format": "fen"}, "Prompt"), ({"history": True}, "History")])

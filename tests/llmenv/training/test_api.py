@@ -17,7 +17,7 @@ from tests.support.runs import SMALL, WINDOWS, flags
 
 
 def train(folder, **options):
-    return llmenv.train(out=folder, settings=SMALL | options.pop("settings", {}), **options)
+    return llmenv.train("quickstart", out=folder, settings=SMALL | options.pop("settings", {}), **options)
 
 
 def lines(result, phase="ppo"):
@@ -69,6 +69,13 @@ def test_a_folder_with_anything_in_it_is_never_overwritten(tmp_path):
     train(tmp_path / "run", settings={"iterations": 0})
     with pytest.raises(llmenv.InputError, match="already holds a run"):
         train(tmp_path / "run")
+
+
+def test_a_pretrained_model_gets_the_gentle_recipe_by_default(tmp_path):
+    model = models.save_model(tmp_path / "model")
+    llmenv.train(out=tmp_path / "run", settings=SMALL | {"model.name": model, "iterations": 0, "warmup.steps": 0})
+    recipe = json.loads((tmp_path / "run" / "recipe.json").read_text())
+    assert recipe["ppo"]["lr"] < 2e-4 and recipe["prompt"]["format"] == "pgn"
 
 
 def test_minutes_bound_the_warm_up_too(tmp_path):
