@@ -15,4 +15,5 @@ from .starts import Starts as Starts
 from .state import State as State
 from .styles import Grid as Grid
 from .styles import Notation as Notation
+from .styles import Template as Template
 from .styles import Transcript as Transcript
