@@ -10,6 +10,12 @@ from torch import Tensor
 from transformers import LogitsProcessorList, StaticCache
 
 
+def transcript(board: chess.Board) -> str:
+    """The prompt of the `pgn` format."""
+    text = chess.Board().variation_san(board.move_stack)
+    return f"{text} {board.fullmove_number}.".lstrip() if board.turn == chess.WHITE else text
+
+
 def generate_games(lm: Any, tokenizer: Any, games: int, moves: int, every: int) -> float:
     """One batched, constrained `generate` for each move. Only each `every`-th is run; the rest are random."""
     rng, boards, texts, made = random.Random(0), [chess.Board() for _ in range(games)], ["1."] * games, 0

@@ -16,6 +16,7 @@ import chess
 import torch
 
 import llmenv
+from benchmarks.baselines import transcript
 from llmenv.games import Starts
 from llmenv.games.chess import Chess
 
@@ -61,12 +62,11 @@ def with_trl(lr: float, seed: int, clock: Clock) -> None:
 
     rows, start = [], [0.0]
     for record in Starts.random(Chess(), PLIES, seed=seed).records():
-        board, text = chess.Board(), "1."
+        board = chess.Board()
         for move in record.moves:
-            text += " " + board.san_and_push(chess.Move.from_uci(move))
-            text += f" {board.fullmove_number}." if board.turn == chess.WHITE else ""
+            board.push_uci(move)
         spelled = [board.san(move) for move in board.legal_moves]
-        rows.append({"prompt": text, "legal": spelled + [san.rstrip("+#") for san in spelled]})
+        rows.append({"prompt": transcript(board), "legal": spelled + [san.rstrip("+#") for san in spelled]})
 
     def reward(completions: list[str], legal: list[list[str]], **_: object) -> list[float]:
         right = [

@@ -2,7 +2,6 @@
 
 import math
 import os
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,8 +10,9 @@ from llmenv.catalog import find_device
 from llmenv.games.errors import InputError
 from llmenv.games.game import Game
 from llmenv.games.games import Player
-from llmenv.games.styles import Style, Template
+from llmenv.games.styles import Style
 from llmenv.policies.players import GreedyPlayer, RandomPlayer
+from llmenv.prompts import restyle
 from llmenv.transforms.formats import find_style
 
 PlayerLike = str | os.PathLike[str] | Player
@@ -103,39 +103,3 @@ def game_of(player: PlayerLike) -> str | None:
     from llmenv.policies.lm.loading import read_card
 
     return read_card(player if isinstance(player, str) else Path(player)).game
-
-
-def restyle(
-    game: Game, style: Style, text: str | None, answer: str | None, reasoning: int | None, list_moves: bool
-) -> Style:
-    if text is not None:
-        style = _own_template(text, style)
-    if answer is None and reasoning is None and not list_moves:
-        return style
-    if not isinstance(style, Template):
-        names = " or ".join(name for name, each in game.formats.items() if isinstance(each, Template))
-        raise InputError(f"answer markers, reasoning and listed moves need a template, or the format {names}")
-    if list_moves and "{legal_moves}" not in style.text:
-        head, newline, cue = style.text.rpartition("\n")
-        style = replace(style, text=f"{head}{newline}Legal moves: {{legal_moves}}\n{cue}")
-    if answer is not None:
-        style = _with_answer(style, answer)
-    return style if reasoning is None else replace(style, reasoning=reasoning)
-
-
-def _own_template(text: str, base: Style) -> Template:
-    """A prompt that is sent the way `base` is, and answered with a bare move."""
-    if not any(f"{{{field}}}" in text for field in ("position", "board", "history", "legal_moves")):
-        raise InputError("the template must show the game, with {position}, {board}, {history} or {legal_moves}")
-    chat, notation = (base.chat, base.notation) if isinstance(base, Template) else (False, None)
-    # A space belongs to the move's first token, unless the move starts a line.
-    return Template(text.rstrip(" "), "{move}" if chat or text.endswith("\n") else " {move}", notation, chat)
-
-
-def _with_answer(old: Template, answer: str) -> Template:
-    new = replace(old, answer=answer)
-    # A built-in prompt that names the old markers must name the new ones.
-    example = answer.replace("{move}", "MOVE").strip()
-    text = old.text.replace(f"between {old.opener} and {old.closer}", f'in the form "{example}"')
-    glued = new.opener and not (new.chat or text[-1:].isspace() or new.opener[0].isspace())
-    return replace(new, text=f"{text}\n" if glued else text)

@@ -109,7 +109,8 @@ def _shard(actor: LanguageModel) -> LanguageModel:
     for module in [*blocks(model), model]:
         fully_shard(module, mesh=mesh)
     if actor.bf16:
-        actor.lm.to(torch.bfloat16)
+        for weight in actor.lm.parameters():  # Not the buffers: rotary frequencies need their precision.
+            weight.data = weight.data.to(torch.bfloat16)
     return model
 
 

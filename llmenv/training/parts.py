@@ -11,11 +11,12 @@ from llmenv.games.files.skips import Skips
 from llmenv.games.game import Game
 from llmenv.games.games import Player
 from llmenv.games.styles import Style, Template
-from llmenv.players import find_player, restyle
+from llmenv.players import find_player
 from llmenv.policies.lm.loading import Card, read_card
 from llmenv.policies.lm.model import LanguageModel
 from llmenv.policies.lm.player import ModelPlayer
 from llmenv.policies.lm.policy import ModelPolicy
+from llmenv.prompts import restyle
 from llmenv.training import models
 from llmenv.training.cluster import Cluster
 from llmenv.training.learner import Learner
