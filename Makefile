@@ -30,6 +30,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.base: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing PyTorch and the rest into .venv. This takes a few minutes, once."
 	$(INSTALL) .
 	touch $@
 

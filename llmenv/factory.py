@@ -79,7 +79,7 @@ def make(
     writing = make_format(games, tokenizer, format)
     append = AppendToken(games, writing.reader, on_illegal, penalty=penalty)
 
-    # A token goes up this list to `append`, and from there to the board. What happened then comes down it.
+    # An action passes from the last of these to the first, and on to the board. Its result passes from first to last.
     stack = [
         Opponent(games, find_player(opponent, rules), color) if opponent is not None else None,
         Score(games, result=result, material=material, legal=legal, scorers=scorers),

@@ -60,7 +60,7 @@ class Endpoint:
         try:
             import openai
         except ImportError:
-            raise InputError("an endpoint needs the openai package: pip install 'llmenv[endpoint]'") from None
+            raise InputError("an endpoint needs the openai package: install llmenv's `endpoint` extra") from None
         self._openai, self._length_field = openai, "max_tokens"
         # The client insists on a key, even for a server that wants none.
         self._client = openai.OpenAI(

@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
     from llmenv.evaluation.outputs import check_outputs
     from llmenv.evaluation.terminal import summary_table
 
-    options = {name: value for name, value in vars(args).items() if name not in ("player", "json", "run")}
+    options = {name: value for name, value in vars(args).items() if name not in ("command", "player", "json", "run")}
     if "{" not in options.get("template", "{"):
         check_outputs([options.get(name) for name in ("save_answers", "save_games", "report")], [args.template])
         options["template"] = _read_template(Path(args.template))

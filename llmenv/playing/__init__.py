@@ -38,7 +38,7 @@ def play(
         seed: Makes the players' choices repeatable.
     """
     if find_spec("anywidget") is None:
-        raise ModuleNotFoundError("the notebook board needs anywidget: install llmenv[notebook]", name="anywidget")
+        raise ModuleNotFoundError("the board needs anywidget: install llmenv's `notebook` extra", name="anywidget")
     if not 0 <= pace <= 60:
         raise InputError(f"pace must be between 0 and 60 seconds, not {pace}")
     # `llmenv uci` imports this package, and must answer before torch has loaded.

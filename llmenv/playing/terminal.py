@@ -74,6 +74,8 @@ class Terminal:
 
     def _players_turn(self, name: str, player: Player) -> None:
         table, thought = self.table, Thought()
+        if table.turn and getattr(getattr(player, "style", None), "notation", None) == "mirrored":
+            self.console.print("  (the model sees the board mirrored: its rank 1 is rank 8)", style="dim")
         for thought in think(player, table.games()):
             if thought.attempts and (thought.attempts[-1].rejection or thought.move != NO_MOVE):
                 self.console.print(_tokens(thought.attempts[-1]))

@@ -62,6 +62,7 @@ class Examiner:
         self.sample_game = env.pgns()[0]
         return {
             "material_lead": float(td["material"].mean()),
+            "material_margin": 1.96 * float(td["material"].std(correction=0)) / count**0.5,
             "wins": results[1] / count,
             "losses": results[-1] / count,
         }

@@ -11,6 +11,7 @@ from rich.console import Console
 from llmenv.games.errors import InputError
 from llmenv.training.folder import RunFolder
 from llmenv.training.parts import Parts
+from llmenv.training.result import STAGES
 from llmenv.training.statistics import has_collapsed
 
 Metrics = dict[str, Any]
@@ -85,9 +86,8 @@ class Monitor:
         elif phase == "evaluation" or time.monotonic() - self._shown >= _PAUSE:
             self._shown = time.monotonic()
             minutes, seconds = divmod(int(metrics["seconds"]), 60)
-            self.say(
-                f"{minutes:3}:{seconds:02} {progress:4.0%}  {f'{phase} {step}':15} {_SHOWN[phase].format(**metrics)}"
-            )
+            place = STAGES[metrics["stage"]] if phase == "evaluation" else f"{phase} {step} ({progress:.0%})"
+            self.say(f"{minutes:3}:{seconds:02}  {place:20}{_SHOWN[phase].format(**metrics)}")
         if phase == "ppo":
             self._collapsed = self._collapsed + 1 if has_collapsed(metrics) else 0
             if self._collapsed == 3:

@@ -10,7 +10,7 @@ from rich.table import Table
 
 from llmenv.training.settings import Evaluation
 
-_STAGES = {"before": "before", "warmup": "after warm-up", "ppo": "after PPO"}
+STAGES = {"before": "before", "warmup": "after warm-up", "ppo": "after PPO"}
 
 
 @dataclass(frozen=True)
@@ -49,14 +49,15 @@ class TrainResult:
             "cool_legal_rate": ("Legal at temperature 0.5", "{:.1%}"),
             "cool_variety": ("Distinct at temperature 0.5", "{:.1f}"),
             "material_lead": (f"Material lead after {moves} moves", "{:+.1f}"),
+            "material_margin": ("  give or take (95%)", "{:.1f}"),
             "wins": ("Games won", "{:.0%}"),
             "losses": ("Games lost", "{:.0%}"),
         }
         columns = list(self.scores.values())
-        return [["", *(_STAGES[stage] for stage in self.scores)]] + [
+        return [["", *(STAGES[stage] for stage in self.scores)]] + [
             [label, *(pattern.format(column[key]) for column in columns)]
             for key, (label, pattern) in rows.items()
-            if key in columns[0] and (key != "material_lead" or any(column[key] for column in columns))
+            if all(key in each for each in columns) and ("material" not in key or any(each[key] for each in columns))
         ]
 
     def _caption(self) -> str:

@@ -112,8 +112,7 @@ class Trainer:
         if self.cluster.main and wanted.every and (progress.best is None or scores[wanted.best] > progress.best):
             progress.best = scores[wanted.best]
             self._save_model("best")
-        share = progress.of_ppo(self.settings) if progress.iterations else 0.0
-        self._log("evaluation", progress.iterations, {"stage": stage, **scores}, share)
+        self._log("evaluation", progress.iterations, {"stage": stage, **scores})
         self.monitor.log_game(parts.examiner.sample_game, progress.iterations)
         return scores
 
@@ -129,7 +128,7 @@ class Trainer:
         self.monitor.plot()
         return TrainResult(self.folder.path, progress.scores, self.monitor.history, self.settings.evaluation)
 
-    def _log(self, phase: str, step: int, metrics: dict, share: float) -> None:
+    def _log(self, phase: str, step: int, metrics: dict, share: float = 0.0) -> None:
         line = {"phase": phase, "iteration": step, "seconds": round(self.progress.seconds, 3)}
         self.monitor.log(line | metrics, share)
 
