@@ -79,23 +79,18 @@ class Pools:
         side, origin, parts = games.draw_side(), games.as_starts(), []
         for ply in range(high + 1):
             ours = games.live & (games.state.turn == side)
-            keep = (
-                _can_win(games, ours)
-                if winning
-                else ours & (noise.below(noise.mix(games.draw(), 3), high // 16 + 1) == 0)
-            )
+            sampled = noise.below(noise.mix(games.draw(), 3), high // 16 + 1) == 0  # Some eight a game.
+            keep = _can_win(games, ours) if winning else ours & sampled
             if ply >= low and keep.any():
-                parts.append(
-                    replace(origin, state=games.state, moves=games.moves[:, :ply], length=games.played).where(keep)
-                )
+                now = replace(origin, state=games.state, moves=games.moves[:, :ply], length=games.played)
+                parts.append(now.where(keep))
             move = torch.where(ours, GreedyPlayer()(games, ours), games.random_moves(games.live & ~ours))
             games.play(move, games.live)
         if not parts:
             return None
         found = sum(parts[1:], parts[0])
-        return found.take(
-            torch.randperm(max(count, len(found)), generator=torch.Generator().manual_seed(seed))[:count] % len(found)
-        )
+        order = torch.randperm(max(count, len(found)), generator=torch.Generator().manual_seed(seed))
+        return found.take(order[:count] % len(found))
 
 
 def _can_win(games: Games, mask: Tensor) -> Tensor:
