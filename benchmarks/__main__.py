@@ -52,6 +52,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=int, default=1, help="for llmenv and the baselines alike (default: 1)")
     parser.add_argument("--repeats", type=int, default=3, help="the best counts (default: 3)")
+    parser.add_argument("--compile", action="store_true", help="also time the compiled token env (always on CUDA)")
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--stock", type=Path, default=STOCK, help="a script whose make(B) gives the baseline env")
     parser.add_argument("--json", type=Path, default=Path("bench.json"))
@@ -62,11 +63,10 @@ def main() -> None:
     except (OSError, ValueError, KeyError, TypeError) as error:
         parser.error(f"cannot read {args.compare}: {error}")
     try:
-        setup = Setup(
-            find_device(args.device), args.repeats, args.model, str(args.stock) if args.stock.exists() else None
-        )
+        device, stock = find_device(args.device), str(args.stock) if args.stock.exists() else None
     except InputError as error:
         parser.error(str(error))
+    setup = Setup(device, args.repeats, args.model, stock, args.compile or device.type == "cuda")
     if setup.stock is None:
         print(f"No {args.stock}: the token env is timed without a baseline.", file=sys.stderr)
     hardware = torch.cuda.get_device_name(setup.device) if setup.device.type == "cuda" else platform.machine()

@@ -71,11 +71,13 @@ def bare_decoding(lm: Any, head: Tensor, rows: int, steps: int) -> None:
         torch.nn.functional.linear(lm.base_model(input_ids=tokens, cache=cache).last_hidden_state[:, -1], head)
 
 
-def update_per_move(lm: Any, tokens: Tensor, moves: list[tuple[list[int], list[int]]], batch: int = 32) -> None:
-    """Forward and backward over one sequence for each (context, columns chosen), in batches of like length."""
-    moves = sorted(moves, key=lambda move: len(move[0]))
-    for part in (moves[start : start + batch] for start in range(0, len(moves), batch)):
-        width = len(part[-1][0])
+def update_per_move(lm: Any, tokens: Tensor, moves: list[tuple[list[int], list[int]]], budget: int) -> None:
+    """Forward and backward over one sequence for each (context, columns chosen), `budget` tokens at a time."""
+    moves = sorted(moves, key=lambda move: len(move[0]), reverse=True)
+    while moves:
+        width = len(moves[0][0])
+        rows = max(1, budget // width)
+        part, moves = moves[:rows], moves[rows:]
         ids = torch.tensor([context + [0] * (width - len(context)) for context, _ in part], device=lm.device)
         places = [
             (row, len(context) - len(chosen) + number, column)

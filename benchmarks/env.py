@@ -16,6 +16,7 @@ from llmenv.policies.lm.loading import load_tokenizer
 from llmenv.transforms import Conditional, TokenEnv
 
 STEPS = 300
+TARGETS = {1: None, 64: 4, 4096: 40}
 
 
 def random_legal(env: TokenEnv) -> Work:
@@ -54,14 +55,14 @@ def random_tokens(env: EnvBase) -> Work:
 
 
 def run(setup: Setup) -> Iterator[Result]:
-    tokenizer, cuda = load_tokenizer(setup.model), setup.device.type == "cuda"
+    tokenizer = load_tokenizer(setup.model)
     make = partial(llmenv.make, "chess", tokenizer, format="pgn", device=setup.device)
-    targets = {1: None, 64: 4, 4096: 40}
-    works = [random_legal(make(num_envs=size, legal_only=True, compile=cuda)) for size in targets]
+    cases = [(size, False) for size in TARGETS] + [(64, True), (4096, True)] * setup.compile
+    works = [random_legal(make(num_envs=size, legal_only=True, compile=compiled)) for size, compiled in cases]
     speeds = race(setup, *works, *([stock(setup.stock)] if setup.stock else []))
-    for (size, target), speed in zip(targets.items(), speeds, strict=False):
-        beside = ("stock TorchRL, 64 games", speeds[-1], target) if setup.stock else ()
-        yield Result(f"Token env, {size:,} games", "moves/s", speed, *beside)
+    for (size, compiled), speed in zip(cases, speeds, strict=False):
+        beside = ("stock TorchRL, 64 games", speeds[-1], TARGETS[size]) if setup.stock else ()
+        yield Result(f"Token env, batch of {size:,}" + ", compiled" * compiled, "moves/s", speed, *beside)
 
     workers = partial(make, num_envs=128)
     ways = {

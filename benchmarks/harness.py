@@ -16,6 +16,7 @@ class Setup:
     repeats: int
     model: str
     stock: str | None
+    compile: bool
 
 
 @dataclass(frozen=True)

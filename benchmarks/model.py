@@ -15,7 +15,7 @@ from llmenv.training.parts import Parts
 from llmenv.training.recipe import validate
 from llmenv.training.rollout import Batch
 
-GAMES, MOVES = 32, 40
+GAMES, MOVES, TOKENS_PER_PASS = 32, 40, 2048
 SAMPLED = 8
 """The slow baselines run one move in so many, spread evenly over the games' length."""
 
@@ -23,7 +23,10 @@ SAMPLED = 8
 def run(setup: Setup) -> Iterator[Result]:
     values = {"iterations": 1, "model.name": setup.model, "prompt.format": "pgn", "device": str(setup.device)}
     values |= {"env.legal_only": True, "env.max_moves": MOVES, "ppo.envs": GAMES, "reward.material": 0.1}
-    values |= {"optimizer.tokens_per_pass": 2048, "precision": "bf16" if setup.device.type == "cuda" else "fp32"}
+    values |= {
+        "optimizer.tokens_per_pass": TOKENS_PER_PASS,
+        "precision": "bf16" if setup.device.type == "cuda" else "fp32",
+    }
     parts = Parts(validate(values, {}, "benchmark"), Cluster(str(setup.device)), None, None, ExitStack())
     lm, tokenizer, tokens = parts.model.lm, deepcopy(parts.tokenizer), parts.env.move_tokens
     tokenizer.pad_token = tokenizer.eos_token
@@ -68,7 +71,7 @@ def _update(setup: Setup, parts: Parts, batch: Batch, moves: int) -> Iterator[Re
 
     def per_move() -> float:
         with parts.model.autocast():
-            baselines.update_per_move(parts.model.lm, parts.env.move_tokens, sequences)
+            baselines.update_per_move(parts.model.lm, parts.env.move_tokens, sequences, TOKENS_PER_PASS)
         return len(sequences)
 
     ours, theirs = race(setup, trees, per_move, repeats=1)

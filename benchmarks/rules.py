@@ -56,11 +56,11 @@ def open_spiel() -> float:
 
 
 def run(setup: Setup) -> Iterator[Result]:
-    sizes, others = (1, 32, 1024), [python_chess, open_spiel][: 2 if find_spec("pyspiel") else 1]
+    sizes, others = (1, 16, 1024), [python_chess, open_spiel][: 2 if find_spec("pyspiel") else 1]
     speeds = race(setup, *(partial(tensors, size, setup.device) for size in sizes), *others)
     for size, speed in zip(sizes, speeds, strict=False):
         yield Result(
-            f"Rules, {size:,} games", "plies/s", speed, "python-chess", speeds[3], 20 if size == 1024 else None
+            f"Rules, batch of {size:,}", "plies/s", speed, "python-chess", speeds[3], 20 if size == 1024 else None
         )
     if len(others) > 1:
-        yield Result("Rules, 1,024 games", "plies/s", speeds[2], "OpenSpiel", speeds[4], 4)
+        yield Result("Rules, batch of 1,024", "plies/s", speeds[2], "OpenSpiel", speeds[4], 4)

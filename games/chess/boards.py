@@ -1,9 +1,7 @@
 """A batch of chess positions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import wraps
-from typing import Concatenate, ParamSpec, TypeVar
 
 import chess
 import numpy as np
@@ -11,18 +9,16 @@ import torch
 from torch import Tensor
 
 from llmenv.games.chess import pieces
+from llmenv.games.chess.arrays import Array, as_array, as_tensor, cast, count_bits, flipped, prefers_numpy, rows_of
 from llmenv.games.chess.fen import parse_fen
-from llmenv.games.chess.listing import Lister, running_counts
+from llmenv.games.chess.listing import Lister
 from llmenv.games.chess.movegen import survey
 from llmenv.games.chess.pieces import FLAG, KIND, MINE, OCCUPIED
-from llmenv.games.chess.tables import Tables, tables
+from llmenv.games.chess.tables import Tables, tables_for
 from llmenv.games.errors import InputError
 from llmenv.games.game import PLAYING, Ending
 from llmenv.games.noise import signed
 from llmenv.games.state import State
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 ENDINGS = (
     PLAYING,
@@ -64,13 +60,11 @@ class Boards(State):
         parsed = {fen: parse_fen(fen) for fen in dict.fromkeys(fens)}
         placements = {fen: _encode(board) for fen, board in parsed.items()}
         squares = np.array([placements[fen] for fen in fens], np.uint8).reshape(-1, 64)
-        boards = _settle(
-            torch.from_numpy(squares).view(torch.int64),
-            ply=torch.tensor([parsed[fen].ply() for fen in fens], dtype=torch.int64),
-            clock=torch.tensor([parsed[fen].halfmove_clock for fen in fens], dtype=torch.int64),
-            seen=torch.zeros(2, len(fens), _MEMORY, dtype=torch.int64).unbind(),
-            claims=True,
-        )
+        ranks = torch.from_numpy(squares.view(np.int64))
+        ply = torch.tensor([parsed[fen].ply() for fen in fens], dtype=torch.int64)
+        clock = torch.tensor([parsed[fen].halfmove_clock for fen in fens], dtype=torch.int64)
+        seen = torch.zeros(2, len(fens), _MEMORY, dtype=torch.int64).unbind()
+        boards = _settle(as_array(ranks), as_array(ply), as_array(clock), seen, True, tables_for(ranks))
         for row in (boards.count > MAX_LEGAL).nonzero().flatten().tolist():
             raise InputError(f"FEN {fens[row]!r} has more than {MAX_LEGAL} legal moves")
         return boards.to(torch.device(device))
@@ -92,87 +86,67 @@ class Boards(State):
         return "".join(draw_boards(self.take(torch.arange(min(len(self), 8), device=self.ply.device))))
 
     def _lister(self) -> Lister:
-        return Lister(self.squares, self.occupied, self.targets, self.totals, tables(self.ply.device))
+        squares, occupied, targets, totals = map(as_array, (self.squares, self.occupied, self.targets, self.totals))
+        return Lister(squares, occupied, targets, totals, tables_for(self.ply))
 
 
-def _eager_on_host(boards: Boards) -> bool:
-    return boards.ply.is_cpu and not torch.compiler.is_compiling()
-
-
-def _untracked(function: Callable[Concatenate[Boards, P], R]) -> Callable[Concatenate[Boards, P], R]:
-    """Skip autograd's bookkeeping, which is a quarter of the cost of an operation on a small batch."""
-
-    @wraps(function)
-    def run(boards: Boards, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        if not _eager_on_host(boards):
-            return function(boards, *args, **kwargs)
-        with torch.inference_mode():
-            return function(boards, *args, **kwargs)
-
-    return run
-
-
-@_untracked
 def legal(boards: Boards, width: int) -> Tensor:
     lister = boards._lister()  # It must list every move, as each one's SAN depends on the others.
-    if _eager_on_host(boards):
-        codes = lister.first_on_host(max(width, int(boards.count.max()) if len(boards) else 1))[:, :width]
+    if prefers_numpy(boards.ply):
+        codes: Array = lister.first_of_numpy(max(width, lister.totals[:, -1].max(initial=1)))[:, :width]
     else:
-        codes = lister.first(max(width, MAX_LEGAL))[:, :width]
-    return codes.sign().bitwise_and_(boards.ply[:, None]).add_(codes)
+        codes = lister.first_of_tensors(max(width, MAX_LEGAL))[:, :width]
+    return as_tensor(codes + ((codes != 0) & as_array(boards.ply)[:, None]))
 
 
-@_untracked
 def nth(boards: Boards, index: Tensor) -> Tensor:
-    return boards._lister().nth(index) + boards.turn
+    return as_tensor(boards._lister().nth(as_array(index)) + (as_array(boards.ply) & 1))
 
 
-@_untracked
 def play(boards: Boards, move: Tensor, claims: bool = True) -> Boards:
-    t, index = tables(move.device), move >> 3
-    ranks = boards.squares.view(torch.int64) & t.keep.index_select(0, index) | t.put.index_select(0, index)
-    ranks = (ranks ^ ((ranks & _OCCUPIED_BITS) << 1)).flip(1)  # The other side's view.
-    clock = (boards.clock + 1) * t.reversible.take(index)
-    return _settle(ranks, boards.ply + 1, clock, (boards.seen_by_other, boards.seen), claims)
+    t, index = tables_for(move), as_array(move) >> 3
+    ranks = as_array(boards.squares).view(t.xp.int64) & rows_of(t.keep, index) | rows_of(t.put, index)
+    ranks = flipped(ranks ^ ((ranks & _OCCUPIED_BITS) << 1))  # The other side's view.
+    clock = (as_array(boards.clock) + 1) * t.reversible.take(index)
+    return _settle(ranks, as_array(boards.ply) + 1, clock, (boards.seen_by_other, boards.seen), claims, t)
 
 
-def _settle(ranks: Tensor, ply: Tensor, clock: Tensor, seen: Sequence[Tensor], claims: bool) -> Boards:
+def _settle(ranks: Array, ply: Array, clock: Array, seen: Sequence[Tensor], claims: bool, t: Tables) -> Boards:
     """Work out the moves and the outcome of placements [B, 8] that follow those `seen` by mover and other."""
-    t = tables(ranks.device)
-    found = survey(ranks, t)
+    xp, found, earlier = t.xp, survey(ranks, t), as_array(seen[0])
     # An en passant square makes positions differ only if the capture is legal.
     ranks = ranks & ~(t.sixth_rank_flags * ~found.en_passant[:, None])
-    totals = (running_counts(found.targets) >> 56).cumsum(1)
-    count = totals[:, -1].contiguous()
-    stuck = count == 0
+    totals = count_bits(found.targets).cumsum(1, dtype=xp.int64)
+    stuck = totals[:, -1] == 0
     mate = stuck & found.check
     key = _hash(ranks, t)
     ending = stuck * STALEMATE
     if claims:
-        repeated = (seen[0] == key).view(torch.uint8).sum(1, dtype=torch.uint8) >= 2
-        ending = torch.where(stuck, ending, torch.where(clock >= 100, FIFTY_MOVES, repeated * REPETITION))
-        ending = ending.masked_fill(found.insufficient, INSUFFICIENT)
-    return Boards(
-        ply=ply,
-        count=count,
-        mark=found.check.long() + mate,
-        ending=ending.masked_fill(mate, CHECKMATE),
-        squares=ranks.view(torch.uint8),
-        clock=clock,
-        seen=torch.cat([key, seen[0][:, :-1]], 1),
-        seen_by_other=seen[1],
-        occupied=found.occupied,
-        targets=found.targets,
-        totals=totals,
-    )
+        repeated = (earlier == key).sum(1, dtype=xp.uint8) >= 2
+        ending = xp.where(stuck, ending, xp.where(clock >= 100, FIFTY_MOVES, repeated * REPETITION))
+        ending = xp.where(found.insufficient, INSUFFICIENT, ending)
+    fields = {
+        "ply": ply,
+        "count": totals[:, -1] + 0,  # A contiguous copy.
+        "mark": cast(found.check, xp.int64) + mate,
+        "ending": xp.where(mate, CHECKMATE, ending),
+        "squares": ranks.view(xp.uint8),
+        "clock": clock,
+        "seen": xp.concatenate([key, earlier[:, :-1]], 1),
+        "seen_by_other": seen[1],
+        "occupied": found.occupied,
+        "targets": found.targets,
+        "totals": totals,
+    }
+    return Boards(**{name: as_tensor(field) for name, field in fields.items()})
 
 
-def _hash(ranks: Tensor, t: Tables) -> Tensor:
+def _hash(ranks: Array, t: Tables) -> Array:
     """[B, 1] Castling and en passant rights are flags on squares, so they count."""
     x = ranks ^ t.hash_salt
     for _ in range(2):
         x = (x ^ (x >> 32)) * _STIR
-    return x.sum(1, keepdim=True)
+    return x.sum(1)[:, None]
 
 
 def _encode(board: chess.Board) -> list[int]:

@@ -101,7 +101,7 @@ class Chess(Game[Boards]):
 
     def to(self, device: torch.device | str) -> Self:
         game = super().to(device)
-        tables(torch.empty(0, device=device).device)  # Built now, so that no step has to.
+        tables(torch.empty(0, device=device).device)  # Built now, so that no compiled step has to.
         return game
 
     def without_claims(self) -> Self:
