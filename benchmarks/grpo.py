@@ -96,7 +96,7 @@ def with_trl(lr: float, seed: int, clock: Clock) -> None:
             disable_dropout=True,
             use_cpu=True,
             bf16=False,
-            gradient_checkpointing=False,
+            activation_checkpointing=False,
             max_steps=10**6,
             save_strategy="no",
             report_to="none",

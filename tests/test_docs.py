@@ -42,7 +42,8 @@ def test_recipes_in_the_docs_load(page, tmp_path):
 
 
 def test_commands_in_the_docs_parse():
-    lines = [line for page in PAGES for kind in ("", "sh") for text in blocks(page, kind) for line in text.splitlines()]
+    texts = [text.replace("\\\n", "") for page in PAGES for kind in ("", "sh") for text in blocks(page, kind)]
+    lines = [line for text in texts for line in text.splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if re.match(r"llmenv [^[]*$", line)]
     assert len(commands) > 10
     for command in commands:
