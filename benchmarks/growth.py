@@ -1,11 +1,11 @@
 """How time and memory grow with games and steps. Each figure comes from a fresh process."""
 
-import resource
 import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
 
 import torch
 
@@ -13,10 +13,19 @@ import llmenv
 from benchmarks.harness import Result, Setup
 from llmenv.policies import RandomLegal
 
+_PROCESS = Path("/proc/self")
 
-def _peak() -> float:
-    """In MB."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+
+def memory(field: str) -> float:
+    """In MB: `VmRSS`, or its peak `VmHWM`. The peak that `getrusage` gives is inherited from the parent process."""
+    fields = dict(line.split(":", 1) for line in (_PROCESS / "status").read_text().splitlines())
+    return int(fields[field].split()[0]) * 1024 / 1e6
+
+
+def restart_peak() -> float:
+    """Returns the memory in use now."""
+    (_PROCESS / "clear_refs").write_text("5")
+    return memory("VmRSS")
 
 
 def _measure(model: str, threads: int, games: int, steps: int, keep: bool) -> tuple[float, float]:
@@ -26,25 +35,20 @@ def _measure(model: str, threads: int, games: int, steps: int, keep: bool) -> tu
     policy, td = RandomLegal(env), env.reset()
     for _ in range(3 if keep else 1000):
         _, td = env.step_and_maybe_reset(policy(td))
-    before, start = _resident(), time.perf_counter()
+    before, start = restart_peak(), time.perf_counter()
     if keep:
         env.rollout(steps, policy, break_when_any_done=False)
-        return time.perf_counter() - start, _peak() - before
+        return time.perf_counter() - start, memory("VmHWM") - before
     for _ in range(steps):
         _, td = env.step_and_maybe_reset(policy(td))
-    return time.perf_counter() - start, _resident() - before
-
-
-def _resident() -> float:
-    """The memory in use now. On Linux this also restarts the peak from here."""
-    if sys.platform != "linux":
-        return _peak()
-    with open("/proc/self/clear_refs", "w") as file:  # noqa: PTH123
-        file.write("5")
-    return _peak()
+    return time.perf_counter() - start, memory("VmRSS") - before
 
 
 def run(setup: Setup) -> Iterator[Result]:
+    if sys.platform != "linux":
+        print("Skipped: memory is read from Linux's /proc.", file=sys.stderr)
+        return
+
     def fresh(games: int, steps: int, keep: bool = True) -> tuple[float, float]:
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             return pool.submit(_measure, setup.model, torch.get_num_threads(), games, steps, keep).result()

@@ -32,7 +32,7 @@ class Result:
 
     @property
     def ratio(self) -> float | None:
-        return None if self.baseline_value is None else self.value / self.baseline_value
+        return self.value / self.baseline_value if self.baseline_value else None
 
 
 def race(setup: Setup, *works: Work, repeats: int | None = None) -> list[float]:

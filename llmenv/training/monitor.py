@@ -117,16 +117,20 @@ def plot_curves(history: list[Metrics], path: Path) -> None:
     import numpy as np
     from matplotlib.figure import Figure
 
+    # These two are measured before each gradient step, so with one step a batch they show only rounding.
+    idle = () if any(m.get("updates", 0) > 1 for m in history) else ("kl", "clip_fraction")
     logged = [
-        (title, [(m["seconds"] / 60, m[key]) for m in history if m["phase"] == phase]) for phase, key, title in _CURVES
+        (title, [(m["seconds"] / 60, m[key]) for m in history if m["phase"] == phase])
+        for phase, key, title in _CURVES
+        if key not in idle
     ]
     series = [(title, np.array(points)) for title, points in logged if points]
     if not series:
         return
-    rows = (len(series) + 3) // 4
-    figure = Figure(figsize=(12, 2.6 * rows), layout="constrained")
+    rows = (len(series) + 2) // 3
+    figure = Figure(figsize=(10, 2.6 * rows), layout="constrained")
     for number, (title, points) in enumerate(series, start=1):
-        axes, window = figure.add_subplot(rows, 4, number), max(1, len(points) // 30)
+        axes, window = figure.add_subplot(rows, 3, number), max(1, len(points) // 30)
         smooth = np.lib.stride_tricks.sliding_window_view(points, window, axis=0).mean(2)
         axes.plot(*points.T, color="#2a6fbb", alpha=0.2, linewidth=0.6)
         axes.plot(*smooth.T, color="#2a6fbb", marker="." if len(points) < 5 else "")
