@@ -165,7 +165,7 @@ def test_a_closed_port_is_bad_input():
 
 def test_without_the_client_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "openai", None)
-    with serve() as server, pytest.raises(InputError, match=r"llmenv\[endpoint\]"):
+    with serve() as server, pytest.raises(InputError, match="`endpoint` extra"):
         find_player(server.url, CHESS)
 
 

@@ -119,5 +119,5 @@ def test_bad_arguments_are_refused(options):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "anywidget", None)
-    with pytest.raises(ModuleNotFoundError, match=r"llmenv\[notebook\]"):
+    with pytest.raises(ModuleNotFoundError, match="`notebook` extra"):
         play("random")
