@@ -3,17 +3,20 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 from copy import deepcopy
+from functools import partial
 
 import torch
 
 from benchmarks import baselines
 from benchmarks.harness import Result, Setup, race
 from llmenv.policies.lm.scoring import Scored
-from llmenv.training import advantages
-from llmenv.training.cluster import Cluster
-from llmenv.training.parts import Parts
-from llmenv.training.recipe import validate
-from llmenv.training.rollout import Batch
+from llmenv.training.builder import Extensions, build_trainer
+from llmenv.training.collection.trajectory import Trajectory
+from llmenv.training.config.recipe import validate
+from llmenv.training.learning import advantages
+from llmenv.training.learning.ppo import ppo_loss
+from llmenv.training.trainer import Trainer
+from llmenv.training.world import World
 
 GAMES, MOVES, TOKENS_PER_PASS = 32, 40, 2048
 SAMPLED = 8
@@ -27,82 +30,85 @@ def run(setup: Setup) -> Iterator[Result]:
         "optimizer.tokens_per_pass": TOKENS_PER_PASS,
         "precision": "bf16" if setup.device.type == "cuda" else "fp32",
     }
-    parts = Parts(validate(values, {}, "benchmark"), Cluster(str(setup.device)), None, None, ExitStack())
-    lm, tokenizer, tokens = parts.model.lm, deepcopy(parts.tokenizer), parts.env.move_tokens
+    trainer, _ = build_trainer(validate(values, {}, "benchmark"), World(str(setup.device)), Extensions(), ExitStack())
+    collector = trainer.collector
+    collector.group = 1  # Every game is another.
+    model = trainer.learner.actor
+    lm = model.lm
+    tokens = collector.env.move_tokens
+    tokenizer = deepcopy(trainer.validator.player.tokenizer)
     tokenizer.pad_token = tokenizer.eos_token
+    key = collector.policy.key
+    trajectory = collector.collect(0)
+    moves = int(trajectory.moved.sum())
+    useful = int(collector.policy.decoder.contexts.length.sum())
 
     def rollout() -> float:
-        parts.env.set_seed(0)
-        parts.policy.key = key
-        parts.rollouts.restart()
-        return int(parts.rollouts.play(None)[0]["next", "moved"].sum())
-
-    key = parts.policy.key
-    parts.env.set_seed(0)
-    parts.rollouts.restart()
-    batch = parts.rollouts.episodes()
-    moves, useful = int(batch.data["next", "moved"].sum()), int(parts.policy.decoder.contexts.length.sum())
+        collector.policy.key = key
+        return int(collector.collect(0).moved.sum())
 
     def generate() -> float:
-        with parts.model.autocast():
+        with model.autocast():
             return baselines.generate_games(lm, tokenizer, GAMES, MOVES, SAMPLED)
 
     def bare() -> float:
         steps = round(useful / GAMES)
-        with parts.model.autocast():
+        with model.autocast():
             baselines.bare_decoding(lm, lm.get_output_embeddings().weight[tokens], GAMES, steps)
         return moves * steps * GAMES / useful
 
     ours, generated, decoded = race(setup, rollout, generate, bare, repeats=min(2, setup.repeats))
     yield Result("Rollout", "moves/s", ours, "generate once a move", generated, 12)
     yield Result("Rollout", "moves/s", ours, "bare decoding", decoded, 0.75)
-    yield from _update(setup, parts, batch, moves)
+    yield from _update(setup, trainer, trajectory, moves)
 
 
-def _update(setup: Setup, parts: Parts, batch: Batch, moves: int) -> Iterator[Result]:
-    advantages.estimate(batch.data, parts.settings.ppo)
-    data = batch.data.select("action", "action_log_prob", "advantage", "value_target").flatten()
-    sequences = _one_sequence_a_move(batch, parts.env.move_tokens.tolist())
+def _update(setup: Setup, trainer: Trainer, trajectory: Trajectory, moves: int) -> Iterator[Result]:
+    config = trainer.config.ppo
+    model = trainer.learner.actor
+    tokens = trainer.collector.env.move_tokens
+    advantages.estimate(trajectory, config)
+    sequences = _one_sequence_a_move(trajectory, tokens.tolist())
+    objective = partial(ppo_loss, config, trajectory, None)
 
     def trees() -> float:
-        every = range(len(batch.steps.forest.trees))
-        parts.learner.accumulate(batch.steps, parts.update.sampling, every, lambda s: parts.update.loss(s, data))
+        steps = trajectory.steps()
+        trainer.learner.accumulate(steps, trainer.ppo.sampling, steps.trees, objective)
         return moves
 
     def per_move() -> float:
-        with parts.model.autocast():
-            baselines.update_per_move(parts.model.lm, parts.env.move_tokens, sequences, TOKENS_PER_PASS)
+        with model.autocast():
+            baselines.update_per_move(model.lm, tokens, sequences, TOKENS_PER_PASS)
         return len(sequences)
 
     ours, theirs = race(setup, trees, per_move, repeats=1)
     yield Result("PPO update", "moves/s", ours, "one sequence a move", theirs, 15)
 
-    values, index = (
-        parts.settings.ppo.model_copy(update={"baseline": "value"}),
-        torch.arange(len(data), device=data.device),
-    )
-    batch.data["next", "state_value"] = batch.data["state_value"]
-    scored = Scored(index, data["action_log_prob"].clone().requires_grad_(), *[data["advantage"].flatten()] * 2, None)
+    values = config.model_copy(update={"baseline": "value"})
+    count = trajectory.numel()
+    trajectory.next_value = trajectory.value
+    log_prob = trajectory.log_prob.flatten().clone().requires_grad_()
+    scored = Scored(torch.arange(count, device=model.device), log_prob, None, None, *[trajectory.value.flatten()] * 2)
 
     def gae() -> float:
-        advantages.estimate(batch.data, values)
-        return len(data)
+        advantages.estimate(trajectory, values)
+        return count
 
     def loss() -> float:
-        parts.update.loss(scored, data)["loss"].backward()
-        return len(data)
+        objective(scored)["loss"].backward()
+        return count
 
     for name, speed in zip(("GAE", "PPO loss"), race(setup, gae, loss, repeats=50), strict=True):
         yield Result(name, "steps/s", speed)
 
 
-def _one_sequence_a_move(batch: Batch, tokens: list[int]) -> list[tuple[list[int], list[int]]]:
+def _one_sequence_a_move(trajectory: Trajectory, tokens: list[int]) -> list[tuple[list[int], list[int]]]:
     """For every sampled move: its context up to the last token of the move, and the columns chosen."""
-    steps, length, sequences = batch.steps, batch.data.shape[1], []
-    for row, (actions, ends) in enumerate(zip(batch.data["action"].tolist(), batch.data["next", "moved"], strict=True)):
+    sequences = []
+    for row, (actions, ends) in enumerate(zip(trajectory.action.tolist(), trajectory.moved, strict=True)):
         last = ends.flatten().nonzero().flatten().tolist()
         for number, (before, step) in enumerate(zip([-1, *last], last, strict=False)):
             if (number + row) % SAMPLED == 0:
-                context = steps.forest.trees[steps.tree[row * length + step]].context(steps.node[row * length + step])
+                context = trajectory.trie.context(*trajectory.place[row, step].tolist())
                 sequences.append((context, [tokens.index(token) for token in actions[before + 1 : step + 1]]))
     return sequences

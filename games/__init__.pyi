@@ -3,13 +3,12 @@ from .adapter import adapt as adapt
 from .conformance import check_game as check_game
 from .connect4 import Connect4 as Connect4
 from .env import GameEnv as GameEnv
-from .files.skips import Skips as Skips
 from .game import NO_MOVE as NO_MOVE
 from .game import PLAYING as PLAYING
 from .game import Ending as Ending
 from .game import Game as Game
 from .games import Games as Games
-from .games import Player as Player
+from .player import Player as Player
 from .record import Record as Record
 from .starts import Starts as Starts
 from .state import State as State

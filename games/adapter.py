@@ -11,11 +11,11 @@ from zlib import crc32
 import torch
 from torch import Tensor
 
+from llmenv.common.errors import InputError
+from llmenv.common.quoting import quote
 from llmenv.games import plain
-from llmenv.games.errors import InputError
 from llmenv.games.game import NO_MOVE, PLAYING, Ending, Game
 from llmenv.games.plain import Line, NewGame, PlainGame
-from llmenv.games.quoting import quote
 from llmenv.games.state import State
 from llmenv.games.styles import Notation, Style, Template, Transcript
 

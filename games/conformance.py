@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from llmenv.common.errors import InputError
 from llmenv.games import plain
 from llmenv.games.adapter import Adapted, adapt
-from llmenv.games.errors import InputError
 from llmenv.games.game import NO_MOVE, PLAYING, Game
 from llmenv.games.history import MARKS
 from llmenv.games.plain import Line, NewGame, PlainGame, View

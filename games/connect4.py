@@ -17,11 +17,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from llmenv.games.errors import InputError
-from llmenv.games.files.skips import Skips, parse_each
-from llmenv.games.files.text import open_text
+from llmenv.common.errors import InputError
+from llmenv.common.files.skips import Skips, parse_each
+from llmenv.common.files.text import open_text
+from llmenv.common.quoting import quote
 from llmenv.games.game import NO_MOVE, PLAYING, Ending, Game
-from llmenv.games.quoting import quote
 from llmenv.games.record import Record
 from llmenv.games.state import State
 from llmenv.games.styles import Grid, Notation, Style, Template, Transcript

@@ -3,16 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
+from functools import cache
 from html import escape
 from pathlib import Path
-from typing import Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 from zlib import crc32
 
 import torch
 from torch import Tensor
 
-from llmenv.games.errors import InputError
-from llmenv.games.files.skips import Skips
+from llmenv.common.errors import InputError
+from llmenv.common.files.skips import Skips
+from llmenv.common.quoting import quote
+from llmenv.games.puzzle import Puzzle
 from llmenv.games.record import Record
 from llmenv.games.state import State
 from llmenv.games.styles import Notation, Style
@@ -32,6 +35,22 @@ class Ending(NamedTuple):
 
 
 PLAYING = Ending("", 0)
+UNFRAMED = "legal, but not in the format"
+
+
+class Review(NamedTuple):
+    """What can be said about a player's answer, beyond whether the env accepts it."""
+
+    answer: str
+    """In a form that needs no format to be understood."""
+    reason: str
+    """Why it fails, if it does."""
+    explanation: str = ""
+    name: str = ""
+    """The word that was taken for a move."""
+    piece: str | None = None
+    readable: bool | None = None
+    """Whether a lenient reader finds a legal move. None if the game has no such reader."""
 
 
 class Game(ABC, Generic[S]):
@@ -89,8 +108,23 @@ class Game(ABC, Generic[S]):
 
     def gains(self, state: S, moves: Tensor) -> Tensor:
         """[B, M] What each of `moves` [B, M] wins at once. The greedy player takes the most."""
-        values = torch.tensor([-ending.value for ending in self.endings], device=self.device)
-        return values.take(self.expand(state, moves).ending).view_as(moves).float()
+        return 0.0 - self.results(self.expand(state, moves)).view_as(moves)
+
+    def advantage(self, state: S) -> Tensor:
+        """[B] The mover's lead, by any measure that changes as a game is being won. It shapes rewards."""
+        return self.material(state) * (1 - 2 * state.turn)
+
+    def appraise(self, state: S) -> Tensor:
+        """[B] How good each position looks to the side that has just moved. The search player takes the most."""
+        return -self.advantage(state)
+
+    def results(self, state: S) -> Tensor:
+        """[B] The mover's result: 1, −1, or 0 for a draw or a game that goes on."""
+        result = torch.zeros(len(state), device=state.ply.device)
+        for number, ending in enumerate(self.endings):
+            if ending.value:
+                result = result.masked_fill(state.ending == number, ending.value)
+        return result
 
     def cells(self, state: S) -> Tensor:
         """[B, C] The position as the mover sees it, for `Grid` formats."""
@@ -116,6 +150,38 @@ class Game(ABC, Generic[S]):
         """The records of a file, each with whether the positions on the way to its end count too."""
         raise InputError(f"{path}: {self.name} cannot read positions from files")
 
+    def won_endings(self, count: int, seed: int) -> list[str]:
+        """Random positions that the mover can win by force, none of them at ply 0."""
+        raise InputError(f"won endings are for chess, not {self.name}")
+
+    def read_puzzles(self, path: Path, skips: Skips | None) -> Iterator[Puzzle]:
+        raise InputError(f"puzzles are for chess, not {self.name}")
+
+    def open_engine(self, command: str) -> Any:
+        """A player that runs an outside program, and is also an `Analyst`."""
+        raise InputError(f"a UCI engine plays chess, not {self.name}")
+
+    def review(self, position: str, answer: str, notation: str | None, accepted: bool) -> Review:
+        """Look into an `answer` in `notation`, which the env has `accepted` or not."""
+        if accepted or self.find_moves(self.parse([position]), [answer], notation).any():
+            return Review(answer, UNFRAMED)
+        return Review(answer, "illegal" if answer and answer in _numbered(self.notation(notation))[0] else "malformed")
+
+    def explain(self, position: str, answer: str, notation: str | None) -> str:
+        """Why the env refused a model's `answer`, in a sentence."""
+        return f"{quote(answer)} is not a legal move."
+
+    def draw_answer(self, position: str, word: str) -> str:
+        """The position as HTML, with whatever `word` points at marked."""
+        return self.draw(self.parse([position]))[0]
+
+    def read_move(self, state: S, text: str) -> int:
+        """The code of a move that a person typed, in a batch of one. If it is not legal, `InputError` says why."""
+        for notation in (self.plain, None):
+            if move := int(self.find_moves(state, [text.strip()], notation)):
+                return move
+        raise InputError(f"{quote(text.strip())} is not a legal move.")
+
     def to(self, device: torch.device | str) -> Self:
         """The same rules for states on `device`."""
         game = copy(self)
@@ -131,11 +197,23 @@ class Game(ABC, Generic[S]):
         rows = torch.arange(len(state), device=moves.device)[:, None].expand_as(moves)
         return self.play(state.take(rows.flatten()), moves.flatten())
 
+    def all_legal(self, state: S) -> Tensor:
+        """[B, M] Every legal move, with no more padding than the fullest row needs. This reads `count` on the host."""
+        return self.legal(state, max(1, int(state.count.max())) if len(state) else 1)
+
+    def find_moves(self, state: S, words: Sequence[str], notation: str | None = None) -> Tensor:
+        """[B] The legal move that each word spells exactly, or `NO_MOVE`. A suffix is optional, but must be true."""
+        meanings, numbers = _numbered(self.notation(notation))
+        number, mark = torch.tensor([meanings.get(word, (-1, 0)) for word in words], device=state.ply.device).T
+        legal = self.all_legal(state)
+        move = (legal * (numbers.to(legal.device).take(legal) == number[:, None])).amax(1)
+        return move * (self.play(state, move).mark >= mark) if mark.any() else move
+
     def list_moves(self, state: S, notation: str | None = None, *, marks: bool = False) -> list[list[str]]:
         """Each row's legal moves as strings."""
         spelling = self.notation(notation)
         counts = state.count.tolist()
-        moves = self.legal(state, max([1, *counts]))
+        moves = self.all_legal(state)
         earned = torch.zeros_like(moves)
         if marks and len(spelling.marks) > 1:
             earned = self.expand(state, moves).mark.view_as(moves)
@@ -151,3 +229,12 @@ class Game(ABC, Generic[S]):
         if name not in self.notations:
             raise InputError(f"unknown notation {name!r}: {self.name} has {', '.join(self.notations)}")
         return self.notations[name]
+
+
+@cache
+def _numbered(notation: Notation) -> tuple[dict[str, tuple[int, int]], Tensor]:
+    """The number of the word in each spelling with its mark, and the number of each move's word."""
+    numbers = {word: number for number, word in enumerate(dict.fromkeys(notation.words))}
+    marks = list(enumerate(notation.marks))[::-1]  # A bare word wins over another word with a suffix.
+    meanings = {word + suffix: (number, mark) for mark, suffix in marks for word, number in numbers.items()}
+    return meanings, torch.tensor([numbers[word] for word in notation.words])

@@ -2,13 +2,15 @@
 
 import operator
 from collections.abc import Sequence, Sized
-from typing import Protocol
+from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from llmenv.common.errors import InputError
 from llmenv.games import history, noise
-from llmenv.games.errors import InputError
+from llmenv.games.drawing import MOST_GAMES, draw_games
 from llmenv.games.game import Game
 from llmenv.games.record import Record
 from llmenv.games.rows import Rows
@@ -30,7 +32,10 @@ class Games(Stateful):
         compact: Compute only the rows that act (see `Rows`). The default is to do so on the CPU.
     """
 
-    carried = ("seeds", "episode", "key", "start", "state", "moves", "played", "side", "resigned", "cut", "paid")
+    state_fields = ("seeds", "episode", "key", "start", "state", "moves", "played", "side", "resigned", "cut", "paid")
+
+    snapshot = Stateful.state_dict
+    restore = Stateful.load_state_dict
 
     def __init__(
         self,
@@ -47,7 +52,7 @@ class Games(Stateful):
         self.compact = game.on_host or (self.device.type == "cpu" if compact is None else compact)
         self._values = torch.tensor([float(ending.value) for ending in game.endings]).to(self.device)
         zeros = torch.zeros(rows, dtype=torch.int64, device=self.device)
-        self.key = self.played = zeros
+        self.key = self.played = self.start = zeros
         self.side = zeros  # Whose result counts: 0 for the first player.
         self.resigned = self.cut = self.paid = zeros.bool()
         self.moves = torch.zeros(rows, capacity + 1, dtype=torch.int32, device=self.device)
@@ -57,10 +62,18 @@ class Games(Stateful):
     def __len__(self) -> int:
         return self.played.shape[0]
 
-    def _repr_html_(self) -> str:
-        from llmenv.games.drawing import draw_games
+    @classmethod
+    def at(cls, starts: Starts, keys: Tensor, capacity: int = 2) -> Self:
+        """One game on each of the `starts`, on the CPU, with randomness from `keys` [N]."""
+        games = cls(starts.game, len(starts), starts, seed=keys.tolist(), capacity=capacity, in_order=True)
+        games.reset(games.live)
+        return games
 
-        return draw_games(self)
+    def _repr_html_(self) -> str:
+        rows = list(range(min(len(self), MOST_GAMES)))
+        state = self.state.take(torch.tensor(rows, device=self.device))
+        lines = [line for _, line in self.lines(rows)]
+        return draw_games(self.game, state, lines, self.endings(), self.result(0).tolist())
 
     def seed(self, seed: int | Sequence[int]) -> None:
         if not isinstance(seed, Sized):
@@ -70,8 +83,8 @@ class Games(Stateful):
         self.seeds = noise.row_seeds(seed, len(self), self.device)
         self.episode = torch.zeros_like(self.seeds)
 
-    def use(self, starts: Starts) -> None:
-        """Draw from another pool. This drops the games in progress: reset every row next."""
+    def use(self, starts: Starts, *, keep_games: bool = False) -> None:
+        """Draw from another pool. Unless told to `keep_games`, this drops those in progress: reset every row next."""
         if starts.game.name != self.game.name:
             raise InputError(f"these starts are positions of {starts.game.name}, not of {self.game.name}")
         if not len(starts):
@@ -79,10 +92,31 @@ class Games(Stateful):
         for row in starts.state.ending.nonzero().flatten().tolist():
             position, ending = starts.game.describe(starts.state)[row], int(starts.state.ending[row])
             raise InputError(f"cannot start from {position!r}: the game is over ({self.game.endings[ending].name})")
-        self.starts, self._pool = starts, starts.state.to(self.device)
-        self.start = torch.arange(len(self), device=self.device) % len(starts)
+        rows = torch.arange(len(self), device=self.device)
+        if keep_games:  # Their starts stay, after the ones that a reset can draw.
+            self._set_pool(starts + self.starts.take(self.start.cpu()), len(starts))
+            self.start = len(starts) + rows
+        else:
+            self._set_pool(starts, len(starts))
+            self.start = rows % len(starts)
+            self.state = self._pool.take(self.start)
+            self.played = torch.zeros_like(self.played)
         self._selected = self._pool, self.start, self._pool  # A state, some of its rows, and their positions.
-        self.state, self.played = self._pool.take(self.start), torch.zeros_like(self.played)
+
+    def pool_state(self) -> dict[str, Any]:
+        """The pool of starts, for a checkpoint. It changes seldom, so it is apart from `state_dict`."""
+        return self.starts.to_dict() | {"drawn": self._drawn}
+
+    def load_pool_state(self, saved: dict[str, Any]) -> None:
+        self._set_pool(self.starts.from_dict(saved), saved["drawn"])
+
+    def _set_pool(self, starts: Starts, drawn: int) -> None:
+        self.starts = starts
+        self._drawn = drawn
+        self._pool = starts.state.to(self.device)
+        self._pool_recent = _last_two(starts.moves, starts.length, starts.moves.new_zeros(len(starts), 2)).to(
+            self.device
+        )
 
     def rows(self, mask: Tensor) -> Rows:
         return Rows(mask, self.compact)
@@ -102,7 +136,7 @@ class Games(Stateful):
         self.episode = self.episode + mask
         self.key = noise.mix(self.seeds, self.episode)
         if not self.in_order:
-            self.start = torch.where(mask, noise.below(noise.mix(self.key, _START), len(self.starts)), self.start)
+            self.start = torch.where(mask, noise.below(noise.mix(self.key, _START), self._drawn), self.start)
         rows = self.rows(mask)
         self.state = rows.put(self.state, self._pool.take(rows.take(self.start)))
         self.side = torch.where(mask, self.state.turn, self.side)
@@ -128,7 +162,11 @@ class Games(Stateful):
     def legal(self, rows: Rows) -> Tensor:
         """[R, M] The legal moves of the selected rows, padded with `NO_MOVE`."""
         state = self.states(rows)
-        return self.game.legal(state, max(1, int(state.count.max())) if self.compact else self.game.max_legal)
+        return self.game.all_legal(state) if self.compact else self.game.legal(state, self.game.max_legal)
+
+    def recent(self) -> Tensor:
+        """[B, 2] The mover's last move and then the other side's, the start's included. `NO_MOVE` where unknown."""
+        return _last_two(self.moves, self.played, self._pool_recent[self.start]).long() // history.MARKS
 
     def draw(self) -> Tensor:
         """[B] Random bits that depend only on the row's seed, its game and its ply."""
@@ -177,11 +215,12 @@ class Games(Stateful):
 
     def as_starts(self) -> Starts:
         """The current positions, each with all the moves that led to it."""
-        origins, lines = zip(*self.lines(), strict=True)
-        width = max(map(len, lines))
-        moves = torch.tensor([line + [0] * (width - len(line)) for line in lines], dtype=torch.int32)
-        length = torch.tensor([len(line) for line in lines])
-        return Starts(self.starts.game, self.state.to(torch.device("cpu")), moves, length, origins)
+        starts = self.starts.take(self.start.cpu())
+        played = self.played.cpu()
+        own = self.moves[:, : int(played.max())].cpu()
+        columns = starts.length[:, None] + torch.arange(own.shape[1])
+        moves = pad(starts.moves, (0, own.shape[1])).scatter(1, columns, own)
+        return Starts(starts.game, self.state.to(torch.device("cpu")), moves, starts.length + played, starts.origins)
 
     def records(self, rows: Sequence[int] | None = None) -> list[Record]:
         plain = self.game.notation(self.game.plain)
@@ -208,8 +247,7 @@ class Games(Stateful):
         ]
 
 
-class Player(Protocol):
-    """Whatever chooses whole moves. One that reads tensors on the host sets `on_host = True`."""
-
-    def __call__(self, games: Games, mask: Tensor) -> Tensor:
-        """[B] A legal move where `mask` [B] is true, or `NO_MOVE` to resign. Other rows are ignored."""
+def _last_two(moves: Tensor, length: Tensor, earlier: Tensor) -> Tensor:
+    """[B, 2] The entries that end each row's first `length` of `moves`, which follow the `earlier` two."""
+    columns = length.clamp(max=moves.shape[1])[:, None] + torch.arange(2, device=length.device)
+    return torch.cat([earlier, moves], 1).gather(1, columns)

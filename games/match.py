@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from llmenv.games.game import NO_MOVE
-from llmenv.games.games import Games, Player
+from llmenv.games.games import Games
+from llmenv.games.player import Player
 
 
 def take_turn(games: Games, player: Player, mask: Tensor) -> None:

@@ -39,3 +39,8 @@ def row_seeds(seed: int | Sequence[int], rows: int, device: torch.device) -> Ten
     if isinstance(seed, int):
         return mix(torch.full((rows,), signed(seed), device=device), torch.arange(rows, device=device))
     return mix(torch.tensor([signed(int(each)) for each in seed], device=device), 0)
+
+
+def stream_keys(seed: int, stream: int, rows: int) -> Tensor:
+    """[rows] Keys on the CPU for one purpose, which do not depend on how the rows are batched."""
+    return mix(row_seeds(seed, rows, torch.device("cpu")), -(2**20) - stream)

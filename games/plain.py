@@ -4,8 +4,8 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from llmenv.games.errors import InputError
-from llmenv.games.quoting import quote
+from llmenv.common.errors import InputError
+from llmenv.common.quoting import quote
 
 _METHODS = ("legal_moves", "play", "outcome", "render")
 

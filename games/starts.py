@@ -1,24 +1,23 @@
 """Pools of positions that games start from. A reset is then only a look-up, on any device."""
 
-import random
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from llmenv.common.errors import InputError
+from llmenv.common.files.skips import Skips
+from llmenv.common.sampling import reservoir
 from llmenv.games import history, noise
-from llmenv.games.errors import InputError
-from llmenv.games.files.skips import Skips
 from llmenv.games.game import Game
 from llmenv.games.record import Record
 from llmenv.games.rows import Rows
 from llmenv.games.state import State
-from llmenv.games.styles import Notation
 
 ANY_PLY = (0, 10**9)
 
@@ -48,14 +47,11 @@ class Starts:
         length = torch.tensor([len(record.moves) for record in records])
         game = game.to("cpu")
         state, moves = game.parse(origins), torch.zeros(len(records), int(length.max()), dtype=torch.int32)
-        numbers, number_of_move = _numbered(game.notation(game.plain))
         for ply in range(moves.shape[1]):
             index = (length > ply).nonzero().flatten()
             words = [records[row].moves[ply] for row in index.tolist()]
             part = state.take(index)
-            legal = game.legal(part, max(1, int(part.count.max())))
-            wanted = torch.tensor([numbers.get(word, -1) for word in words])
-            move = (legal * (number_of_move.take(legal) == wanted[:, None])).amax(1)
+            move = game.find_moves(part, words, game.plain)
             for row in (move == 0).nonzero().flatten().tolist():
                 raise InputError(f"{words[row]!r} is not a legal move in {game.describe(part)[row]!r}")
             part = game.play(part, move)
@@ -67,6 +63,11 @@ class Starts:
         """Start after random moves: a number of them drawn from `plies`, both ends included."""
         _check_sample(plies, count)
         return cls.of(game).take(torch.zeros(count, dtype=torch.int64)).play_on(plies, seed=seed)
+
+    @classmethod
+    def endgames(cls, game: Game, *, count: int = 4096, seed: int = 0) -> Self:
+        """Start from won endings, with the winner to move. In chess: one or two heavy pieces against a bare king."""
+        return cls.of(game, game.won_endings(count, seed))
 
     @classmethod
     def from_file(
@@ -85,18 +86,17 @@ class Starts:
         within `plies`. Positions that are already over are left out.
         """
         _check_sample(plies, count)
-        rng, seen, sample = random.Random(seed), 0, list[tuple[int, Record]]()
-        for record, whole_game in game.read(Path(path), skips):
-            last = len(record.moves)
-            ends = range(plies[0], min(plies[1], max(last - 1, 0)) + 1) if whole_game else (last,)
-            for end in ends:
-                slot = seen if seen < count else rng.randrange(seen + 1)
-                if slot < count:
-                    sample[slot : slot + 1] = [(seen, Record(record.start, record.moves[:end]))]
-                seen += 1
+
+        def positions() -> Iterator[tuple[Record, int]]:
+            for record, whole_game in game.read(Path(path), skips):
+                last = len(record.moves)
+                ends = range(plies[0], min(plies[1], max(last - 1, 0)) + 1) if whole_game else (last,)
+                yield from ((record, end) for end in ends)
+
+        sample = [Record(record.start, record.moves[:end]) for record, end in reservoir(positions(), count, seed)]
         if not sample:
             raise InputError(f"{path}: no game reaches ply {plies[0]}")
-        starts = cls.of(game, [record for _, record in sorted(sample)])
+        starts = cls.of(game, sample)
         if starts.state.ending.all():
             raise InputError(f"{path}: the game is already over in every position")
         return starts.where(starts.state.ending == 0)
@@ -109,10 +109,10 @@ class Starts:
         _check_sample(plies, len(self))
         low, high = plies
         keys = noise.row_seeds(seed, len(self), self.length.device)
-        wanted = low + noise.below(noise.mix(keys, -1), high - low + 1)
+        goal = low + noise.below(noise.mix(keys, -1), high - low + 1)
         state, moves, length = self.state, pad(self.moves, (0, high + 1)), self.length
-        for ply in range(int(wanted.max())):
-            rows = Rows((wanted > ply) & (state.ending == 0), compact=True)
+        for ply in range(int(goal.max())):
+            rows = Rows((goal > ply) & (state.ending == 0), compact=True)
             if rows.empty:
                 break
             before = rows.take(state)
@@ -124,11 +124,11 @@ class Starts:
             length = rows.put(length, rows.take(length) + goes_on)
         return replace(self, state=state, moves=moves[:, : int(length.max())], length=length)
 
-    def forgetting(self, mask: Tensor) -> Self:
+    def without_history(self, mask: Tensor) -> Self:
         """These starts, with the ones under `mask` [N] given as bare positions instead of by their moves."""
         texts = zip(mask.tolist(), self.game.describe(self.state), self.origins, strict=True)
         length = self.length * ~mask
-        origins = tuple(text if forget else origin for forget, text, origin in texts)
+        origins = tuple(text if bare else origin for bare, text, origin in texts)
         return replace(self, moves=self.moves[:, : int(length.max())], length=length, origins=origins)
 
     def take(self, index: Tensor) -> Self:
@@ -143,6 +143,14 @@ class Starts:
         moves = torch.cat([pad(each.moves, (0, width - each.moves.shape[1])) for each in (self, other)])
         state, length = self.state.join([other.state]), torch.cat([self.length, other.length])
         return type(self)(self.game, state, moves, length, self.origins + other.origins)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"state": dict(vars(self.state)), "moves": self.moves, "length": self.length, "origins": self.origins}
+
+    def from_dict(self, saved: dict[str, Any]) -> Self:
+        """Starts of the same game, from what `to_dict` gave."""
+        state = replace(self.state, **saved["state"]).to(torch.device("cpu"))
+        return type(self)(self.game, state, saved["moves"].cpu(), saved["length"].cpu(), tuple(saved["origins"]))
 
     def lines(self) -> list[list[int]]:
         """Each start's history entries."""
@@ -160,8 +168,6 @@ def _check_sample(plies: tuple[int, int], count: int) -> None:
         raise InputError(f"the number of starting positions must be at least 1, not {count}")
 
 
-@cache
-def _numbered(notation: Notation) -> tuple[dict[str, int], Tensor]:
-    """A number for each word, and the number of each move's word."""
-    numbers = {word: number for number, word in enumerate(dict.fromkeys(notation.words))}
-    return numbers, torch.tensor([numbers[word] for word in notation.words])
+def names_a_position(text: object) -> bool:
+    """Whether an option that takes a file was given one position instead."""
+    return isinstance(text, str) and " " in text and not (Path(text).suffix or os.path.exists(text))  # noqa: PTH110

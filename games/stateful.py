@@ -1,4 +1,4 @@
-"""State that is carried from one step to the next, in a form that can be saved."""
+"""State that lasts from one step to the next, in a form that can be saved."""
 
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -7,27 +7,30 @@ from llmenv.games.state import State
 
 
 class Stateful:
-    """An object that names the attributes it carries: tensors, states, plain data, or other `Stateful`s."""
+    """An object that names the attributes to save: tensors, states, plain data, or other `Stateful`s.
 
-    carried: ClassVar[tuple[str, ...]] = ()
+    The names are keys in checkpoints, so a change to them needs a step in `training/storage/upgrade.py`.
+    """
 
-    def snapshot(self) -> dict[str, Any]:
-        """The carried values as nested dicts. They are not copied: step again only after saving them."""
-        values = {name: getattr(self, name) for name in self.carried}
+    state_fields: ClassVar[tuple[str, ...]] = ()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The values as nested dicts. They are not copied."""
+        values = {name: getattr(self, name) for name in self.state_fields}
         for name, value in values.items():
             if isinstance(value, Stateful):
-                values[name] = value.snapshot()
+                values[name] = value.state_dict()
             elif isinstance(value, State):
                 values[name] = dict(vars(value))
         return values
 
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        """Take the values of a `snapshot` of an object that was built the same way."""
-        for name in self.carried:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take the values of an object that was built the same way."""
+        for name in self.state_fields:
             current = getattr(self, name)
             if isinstance(current, Stateful):
-                current.restore(snapshot[name])
+                current.load_state_dict(state[name])
             elif isinstance(current, State):
-                setattr(self, name, replace(current, **snapshot[name]))
+                setattr(self, name, replace(current, **state[name]))
             else:
-                setattr(self, name, snapshot[name])
+                setattr(self, name, state[name])

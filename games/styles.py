@@ -2,8 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from llmenv.games.errors import InputError
+from torch import Tensor
+
+from llmenv.common.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,6 +17,10 @@ class Notation:
     """By move code. Codes may share a word, but the legal moves of one position never do."""
     marks: tuple[str, ...] = ("",)
     """Optional suffixes, by `State.mark`. A later mark implies the earlier ones, as mate implies check."""
+    mirrored: bool = False
+    """Whether the second player's moves are spelled on a board that is turned to face it."""
+    prefix_free: bool = False
+    """Whether no word begins another. Then a move ends with its last token, and needs none to end it."""
 
     def spell(self, move: int, mark: int = 0) -> str:
         return self.words[move] + (self.marks[mark] if mark < len(self.marks) else "")
@@ -47,6 +54,16 @@ class Grid:
     """By cell, where moves name cells. The built-in tokenizer makes each name one token."""
     cue: str = ">"
     """The text after the last cell."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listing(Grid):
+    """A `Grid` that writes its own `items` in place of the cells. A symbol may be empty, to save its token."""
+
+    items: Callable[[Any, Tensor], Tensor]
+    """[B, N] Indices into `symbols`, from a state and `Games.recent`."""
+    features: Callable[[str], tuple[str, ...]]
+    """What one of the `names` has in common with others, such as its file. Those that share any learn together."""
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
 from . import games as games
 from . import policies as policies
 from . import transforms as transforms
-from .checking import check as check
+from .common.errors import InputError as InputError
+from .common.errors import RunError as RunError
 from .evaluation import evaluate as evaluate
 from .factory import make as make
-from .games.errors import InputError as InputError
-from .games.errors import RunError as RunError
+from .games.chess.checking import check as check
 from .games.styles import Template as Template
 from .players import find_player as find_player
 from .playing import play as play

@@ -4,7 +4,7 @@ from importlib import import_module
 
 import torch
 
-from llmenv.games.errors import InputError
+from llmenv.common.errors import InputError
 from llmenv.games.game import Game
 
 _GAMES = {"chess": "llmenv.games.chess.game:Chess", "connect4": "llmenv.games.connect4:Connect4"}

@@ -4,21 +4,22 @@ import math
 import os
 from collections.abc import Sequence, Sized
 from numbers import Integral, Real
-from pathlib import Path
 
 import torch
 
 from llmenv.catalog import find_game
-from llmenv.games.errors import InputError
+from llmenv.common.errors import InputError
 from llmenv.games.game import Game
-from llmenv.games.games import Games, Player
+from llmenv.games.games import Games
+from llmenv.games.player import Player
 from llmenv.games.record import Record
-from llmenv.games.starts import Starts
+from llmenv.games.starts import Starts, names_a_position
 from llmenv.games.styles import Style
 from llmenv.players import find_player
 from llmenv.transforms import AppendToken, History, LegalMask, MoveLimit, Opponent, Prompt, Score, TokenEnv
 from llmenv.transforms.append import OnIllegal
 from llmenv.transforms.formats import make_format
+from llmenv.transforms.rewards import Rewards
 from llmenv.transforms.score import Scorer
 from llmenv.transforms.vocabulary import Tokenizer
 
@@ -44,6 +45,7 @@ def make(
     material: float = 0.0,
     legal: float = 0.0,
     scorers: Sequence[Scorer] = (),
+    rewards: Rewards | None = None,
     history: bool = False,
     device: str | torch.device = "cpu",
     compile: bool = False,
@@ -64,7 +66,7 @@ def make(
         max_moves: The model's moves before a game is truncated.
         max_context: The tokens before a game is truncated. The default is the tokenizer's limit.
         penalty: The cost of an illegal attempt.
-        result, material, legal, scorers: What moves earn. See `Score`.
+        result, material, legal, scorers, rewards: What moves earn. See `Score`.
         history: Also write the moves so far as a string, under `san` in chess. This is slow.
         compile: Run each step as one compiled graph.
         seed: One for the batch, or one a row.
@@ -76,17 +78,17 @@ def make(
         raise InputError(f"color={color!r} needs an opponent: without one, the model moves for both sides")
     starts = _find_starts(rules, positions, random_plies, 0 if isinstance(seed, Sized) else int(seed))
     games = Games(rules, num_envs, starts, seed=seed, capacity=2 * max_moves + 2, compact=False if compile else None)
-    writing = make_format(games, tokenizer, format)
-    append = AppendToken(games, writing.reader, on_illegal, penalty=penalty)
+    prompts = make_format(games, tokenizer, format)
+    append = AppendToken(games, prompts.reader, on_illegal, penalty=penalty)
 
     # An action passes from the last of these to the first, and on to the board. Its result passes from first to last.
     stack = [
         Opponent(games, find_player(opponent, rules), color) if opponent is not None else None,
-        Score(games, result=result, material=material, legal=legal, scorers=scorers),
+        Score(games, result=result, material=material, legal=legal, scorers=scorers, rewards=rewards),
         MoveLimit(games, max_moves),
         History(games) if history else None,
         append,
-        Prompt(writing, max_context or _context_of(tokenizer)),
+        Prompt(prompts, max_context or _context_of(tokenizer)),
         LegalMask(append) if legal_only else None,
     ]
     env = TokenEnv(games, [transform for transform in stack if transform is not None])
@@ -121,8 +123,8 @@ def _context_of(tokenizer: Tokenizer) -> int | None:
 
 
 def _find_starts(game: Game, positions: Positions | None, plies: int | tuple[int, int], seed: int) -> Starts:
-    if isinstance(positions, str) and " " in positions and not (Path(positions).suffix or Path(positions).exists()):
-        positions = [positions]  # One FEN, not a file.
+    if names_a_position(positions):
+        positions = [str(positions)]
     if isinstance(positions, str | os.PathLike):
         positions = Starts.from_file(game, os.fspath(positions), seed=seed)
     starts = positions if isinstance(positions, Starts) else Starts.of(game, [None] if positions is None else positions)

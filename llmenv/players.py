@@ -2,23 +2,31 @@
 
 import math
 import os
+import re
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from llmenv.catalog import find_device
-from llmenv.games.errors import InputError
+from llmenv.common.errors import InputError
+from llmenv.common.options import parse_options
 from llmenv.games.game import Game
-from llmenv.games.games import Player
+from llmenv.games.player import BasePlayer, Player, as_player
 from llmenv.games.styles import Style
 from llmenv.policies.players import GreedyPlayer, RandomPlayer
+from llmenv.policies.search import SearchOptions, SearchPlayer
 from llmenv.prompts import restyle
-from llmenv.transforms.formats import find_style
+from llmenv.transforms.formats import find_renderer, find_style
 
 PlayerLike = str | os.PathLike[str] | Player
 
 _SIMPLE: dict[str, type[Player]] = {"random": RandomPlayer, "greedy": GreedyPlayer}
-_ENGINE, _ENDPOINT = "uci:", ("http://", "https://")
+_ENGINE = "uci:"
+_ENDPOINT = ("http://", "https://")
+_SEARCH = re.compile(r"search(,.*)?")
 
 
 def find_player(
@@ -37,7 +45,7 @@ def find_player(
 ) -> Player:
     """The player that a name stands for. A `Player` is returned as it is.
 
-    The names are `random`, `greedy`, `uci:COMMAND`, an endpoint's URL, and a Hugging Face name, model folder
+    The names are `random`, `greedy`, `search`, `uci:COMMAND`, an endpoint's URL, and a Hugging Face name, model folder
     or run folder. Engines and endpoints have `close()`. The options concern language models only.
 
     Args:
@@ -66,11 +74,9 @@ def find_player(
     if isinstance(name, str) and name in _SIMPLE:
         return _SIMPLE[name]()
     if isinstance(name, str) and name.startswith(_ENGINE):
-        from llmenv.policies.engine import Engine, EnginePlayer
-
-        if game.name != "chess":
-            raise InputError(f"a UCI engine plays chess, not {game.name}")
-        return EnginePlayer(Engine.parse(name))
+        return game.open_engine(name)
+    if isinstance(name, str) and _SEARCH.fullmatch(name):
+        return SearchPlayer(**parse_options(name, SearchOptions)[1].model_dump())
     if isinstance(name, str) and name.startswith(_ENDPOINT):
         from llmenv.policies.endpoint import Endpoint, EndpointPlayer
 
@@ -78,7 +84,7 @@ def find_player(
             raise InputError("an endpoint cannot be held to legal moves: that needs a local model")
         endpoint = Endpoint(name)
         chosen = style(None, endpoint.api != "completions")
-        return EndpointPlayer(endpoint, game, chosen, temperature=temperature, attempts=attempts)
+        return EndpointPlayer(endpoint, find_renderer(game, chosen), temperature=temperature, attempts=attempts)
 
     from llmenv.policies.lm.loading import load_model
     from llmenv.policies.lm.player import ModelPlayer
@@ -94,11 +100,23 @@ def find_player(
     return found
 
 
+@contextmanager
+def open_player(player: PlayerLike, game: Game, **options: Any) -> Iterator[BasePlayer]:
+    """As `find_player`, but it is closed afterwards if it was opened here, and must be made for this game."""
+    found = as_player(find_player(player, game, **options))
+    with closing(found) if isinstance(player, str | os.PathLike) else nullcontext():
+        if found.game is not None and found.game.name != game.name:
+            raise InputError(f"{found.name} was made for {found.game.name}, not {game.name}")
+        yield found
+
+
 def game_of(player: PlayerLike) -> str | None:
     """The name of the game that a saved model was trained on, or that a player was built for."""
     if not isinstance(player, str | os.PathLike):
         return getattr(getattr(player, "game", None), "name", None)
-    if isinstance(player, str) and (player in _SIMPLE or player.startswith((_ENGINE, *_ENDPOINT))):
+    if isinstance(player, str) and (
+        player in _SIMPLE or _SEARCH.fullmatch(player) or player.startswith((_ENGINE, *_ENDPOINT))
+    ):
         return None
     from llmenv.policies.lm.loading import read_card
 

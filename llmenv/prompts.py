@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from llmenv.games.errors import InputError
+from llmenv.common.errors import InputError
 from llmenv.games.game import Game
 from llmenv.games.styles import Style, Template
 

@@ -2,58 +2,55 @@
 
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from multiprocessing.pool import ThreadPool
-from typing import Any, NamedTuple
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 import torch
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from llmenv.common.errors import InputError, RunError
+from llmenv.common.options import Options, parse_options
+from llmenv.common.quoting import printable
 from llmenv.games import noise
-from llmenv.games.errors import InputError, RunError
-from llmenv.games.game import NO_MOVE, Game
 from llmenv.games.games import Games
-from llmenv.games.quoting import printable, quote
-from llmenv.games.styles import Style, Template
-from llmenv.policies.options import pop_count, pop_seconds, split_options
-from llmenv.policies.text import accepted_words, marked_word, write_prompts
+from llmenv.games.player import Reply
+from llmenv.policies.generator import Completion, Request
+from llmenv.policies.language import LanguagePlayer
+from llmenv.transforms.formats import Renderer
 
-_OPTIONS = "model, api, key_env, concurrency, retries, timeout and max_tokens"
 _HOPELESS = (401, 403, 404)  # Statuses that every other request would get too.
 _MOST_FAILURES = 20  # In a row, before the server counts as gone.
 
 
-class Reply(NamedTuple):
-    """One try at a move."""
-
-    text: str
-    move: int = NO_MOVE
-    """Its code, or `NO_MOVE` if the text is no legal move in the format's notation and markers."""
-    error: str | None = None
-    """Why the request failed. Then the model has given no answer, legal or not."""
+class _EndpointOptions(Options):
+    model: str | None = None
+    api: Literal["chat", "completions"] | None = None
+    key_env: str | None = None
+    concurrency: PositiveInt = 8
+    retries: NonNegativeInt = 3
+    timeout: PositiveFloat = 120.0
+    max_tokens: PositiveInt | None = None
 
 
 class Endpoint:
-    """A server and a model on it, from a text such as `http://localhost:8000/v1,model=NAME,concurrency=4`.
+    """A `Generator` on a server, from a text such as `http://localhost:8000/v1,model=NAME,concurrency=4`.
 
     The key comes from the environment variable that `key_env` names, and is cut out of all that is returned.
     """
 
     def __init__(self, text: str) -> None:
-        address, options = split_options(text)
+        address, options = parse_options(text, _EndpointOptions)
         self.url, implied = _base_url(address)
-        self.api, model = options.pop("api", implied), options.pop("model", None)
-        """`chat`, `completions`, or None to follow the format."""
-        self.concurrency, self.max_tokens = pop_count(options, "concurrency") or 8, pop_count(options, "max_tokens")
-        retries, timeout = pop_count(options, "retries", least=0), pop_seconds(options, "timeout") or 120.0
-        variable = options.pop("key_env", None)
-        if options:
-            raise InputError(f"unknown endpoint option {quote(min(options))}: there are {_OPTIONS}")
-        if self.api not in (None, "chat", "completions"):
-            raise InputError(f"api must be chat or completions, not {quote(self.api)}")
-        self._key = os.environ.get(variable or "OPENAI_API_KEY", "").strip()
-        if variable and not self._key:
+        self.api = options.api or implied
+        """`chat`, `completions`, or None until a format decides."""
+        self.concurrency = options.concurrency
+        self.max_tokens = options.max_tokens
+        self._failures = 0
+        self._key = os.environ.get(options.key_env or "OPENAI_API_KEY", "").strip()
+        if options.key_env and not self._key:
             raise InputError("key_env must name an environment variable that is set")
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError("the endpoint's key holds characters that no key can have")
@@ -66,34 +63,51 @@ class Endpoint:
         self._client = openai.OpenAI(
             base_url=self.url,
             api_key=self._key or "none",
-            max_retries=3 if retries is None else retries,
-            timeout=timeout,
+            max_retries=options.retries,
+            timeout=options.timeout,
         )
         self.close = weakref.finalize(self, self._client.close)
-        self.model = self._find_model(model)
+        self.model = self._find_model(options.model)
 
-    def complete(self, prompt: str, *, chat: bool, max_tokens: int, temperature: float, seed: int) -> Reply:
+    def generate(self, request: Request[str]) -> Iterator[tuple[int, Completion]]:
+        seeds = noise.below(request.keys, 2**30).tolist()
+
+        def complete(row: int) -> tuple[int, Completion]:
+            return row, self._complete(request.prompts[row], request.temperature, seeds[row])
+
+        # Unlike an executor's, this pool's threads do not hold up an interrupt.
+        with ThreadPool(self.concurrency) as pool:
+            for row, completion in pool.imap_unordered(complete, request.prompts):
+                yield row, completion
+                self._failures = self._failures + 1 if completion.error else 0
+                if self._failures >= _MOST_FAILURES:
+                    self._failures = 0
+                    raise RunError(f"{_MOST_FAILURES} requests in a row to {self.url} failed: {completion.error}")
+
+    def _complete(self, prompt: str, temperature: float, seed: int) -> Completion:
         """The reply to one prompt, or the error that remains after the retries."""
         field = self._length_field
-        request: dict[str, Any] = {"model": self.model, "temperature": temperature, "seed": seed, field: max_tokens}
+        chat = self.api == "chat"
+        body: dict[str, Any] = {"model": self.model, "temperature": temperature, "seed": seed, field: self.max_tokens}
+        body |= {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
         try:
-            if chat:
-                choice = self._client.chat.completions.create(messages=[{"role": "user", "content": prompt}], **request)
-                text = choice.choices[0].message.content
-            else:  # The client's method for this route is deprecated, but servers of base models live by it.
-                response: Any = self._client.post("/completions", body={"prompt": prompt, **request}, cast_to=object)
-                text = response["choices"][0]["text"]
-            return Reply(self._redact(text or ""))
+            # The client's own method for /completions is deprecated, but servers of base models live by it.
+            response: Any = self._client.post(
+                "/chat/completions" if chat else "/completions", body=body, cast_to=object
+            )
+            choice = response["choices"][0]
+            text = choice["message"].get("content") if chat else choice["text"]
+            return Completion(self._redact(text or ""), "length" if choice.get("finish_reason") == "length" else "stop")
         except self._openai.OpenAIError as error:
             status = getattr(error, "status_code", None)
             if status == 400 and chat and field == "max_tokens" and "max_completion_tokens" in str(error):
                 self._length_field = "max_completion_tokens"  # Reasoning models take only this, many servers not.
-                return self.complete(prompt, chat=chat, max_tokens=max_tokens, temperature=temperature, seed=seed)
+                return self._complete(prompt, temperature, seed)
             if status in _HOPELESS:
                 raise RunError(f"{self.url} refuses the request: {self._describe(error)}") from None
-            return Reply("", error=self._describe(error))
+            return Completion("", "error", error=self._describe(error))
         except (AttributeError, IndexError, KeyError, TypeError, ValueError):  # The client does not validate bodies.
-            return Reply("", error="the server's response holds no completion")
+            return Completion("", "error", error="the server's response holds no completion")
 
     def _find_model(self, given: str | None) -> str:
         """Asking for the list of models also shows, before any work, whether the server is there."""
@@ -118,61 +132,40 @@ class Endpoint:
         return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
 
 
-class EndpointPlayer:
-    """Asks an endpoint for whole moves. After `attempts` illegal ones in a row it resigns.
+class EndpointPlayer(LanguagePlayer):
+    """A failed request is never an illegal move: when called as a player, it raises `RunError`."""
 
-    A failed request is never an illegal move: as a player, it raises `RunError`.
-    """
+    samples = 1
 
-    on_host = True
-
-    def __init__(self, endpoint: Endpoint, game: Game, style: Style, *, temperature: float = 1.0, attempts: int = 5):
-        self.endpoint, self.game, self.style = endpoint, game, style
-        self.temperature, self.attempts = temperature, attempts
-        self.chat = endpoint.api == "chat" if endpoint.api else isinstance(style, Template) and style.chat
-        reasoning = style.reasoning if isinstance(style, Template) else 0
+    def __init__(self, endpoint: Endpoint, renderer: Renderer, *, temperature: float = 1.0, attempts: int = 5) -> None:
+        super().__init__(renderer, temperature, attempts)
+        self.endpoint = endpoint
+        endpoint.api = endpoint.api or ("chat" if renderer.chat else "completions")
+        self.chat = endpoint.api == "chat"
         # A chat reply cannot be started for the model, so it needs room to get to its answer.
-        self.max_tokens = endpoint.max_tokens or (reasoning or (1024 if self.chat else 0)) + 32
-        self.prefilled = not (self.chat or reasoning)
-        """Whether the prompt ends with the marker that opens the answer."""
-        self._failures = 0
+        endpoint.max_tokens = endpoint.max_tokens or (renderer.reasoning or 1024 * self.chat) + 32
 
-    def __call__(self, games: Games, mask: Tensor) -> Tensor:
-        chosen = [NO_MOVE] * len(games)
-        for row, replies in self.try_moves(games, mask.nonzero().flatten().tolist(), games.draw()):
-            if replies[-1].error:
-                raise RunError(f"a request to {self.endpoint.url} failed: {replies[-1].error}")
-            chosen[row] = replies[-1].move
-        return torch.tensor(chosen, device=games.device)
+    @property
+    def name(self) -> str:
+        return self.endpoint.url
 
-    def try_moves(self, games: Games, rows: Sequence[int], keys: Tensor) -> Iterator[tuple[int, list[Reply]]]:
-        """Each of `rows` as it finishes, with its replies up to the first legal one. `keys` [B] seed them."""
-        prompts = dict(zip(rows, write_prompts(self.style, games, rows, opener=self.prefilled), strict=True))
-        legal, seeds = accepted_words(games.game, games.state, self.style.notation), noise.below(keys, 2**30).tolist()
+    def ask(self, games: Games, mask: Tensor, keys: Tensor) -> Iterator[tuple[int, Reply]]:
+        renderer = self.renderer
+        rows = mask.nonzero().flatten().tolist()
+        opened = not (self.chat or renderer.reasoning)
+        prompts = {
+            row: text + renderer.opener * opened for row, text in zip(rows, renderer.prompts(games, rows), strict=True)
+        }
+        for row, completion in self.endpoint.generate(Request(prompts, keys, self.temperature)):
+            word = renderer.read(completion.text, opened)
+            position = games.state.take(torch.tensor([row], device=games.device))
+            move = int(games.game.find_moves(position, [word or ""], self.notation))
+            if word is None or (self.chat and not (renderer.closer or move)):  # Then the move can be anywhere.
+                word = completion.text.strip()
+            yield row, Reply(completion.text, word, move, completion.error)
 
-        def attempt(row: int) -> tuple[int, list[Reply]]:
-            replies: list[Reply] = []
-            while len(replies) < self.attempts and not (replies and (replies[-1].move or replies[-1].error)):
-                reply = self.endpoint.complete(
-                    prompts[row],
-                    chat=self.chat,
-                    max_tokens=self.max_tokens,
-                    temperature=self.temperature,
-                    seed=seeds[row] + len(replies),
-                )
-                word = marked_word(self.style, reply.text, opened=self.prefilled)
-                replies.append(reply._replace(move=legal[row].get(word or "", NO_MOVE)))
-            return row, replies
-
-        # Unlike an executor's, this pool's threads do not hold up an interrupt.
-        with ThreadPool(self.endpoint.concurrency) as pool:
-            for row, replies in pool.imap_unordered(attempt, rows):
-                yield row, replies
-                self._failures = self._failures + 1 if replies[0].error else 0
-                if self._failures >= _MOST_FAILURES:
-                    self._failures = 0
-                    cause = replies[0].error
-                    raise RunError(f"{_MOST_FAILURES} requests in a row to {self.endpoint.url} failed: {cause}")
+    def setup(self) -> dict[str, Any]:
+        return super().setup() | {"model": self.endpoint.model}
 
     def close(self) -> None:
         self.endpoint.close()

@@ -6,16 +6,17 @@ from torch import Tensor
 from llmenv.games import noise
 from llmenv.games.game import NO_MOVE
 from llmenv.games.games import Games
+from llmenv.games.player import BasePlayer
 
 
-class RandomPlayer:
+class RandomPlayer(BasePlayer):
     """Plays a uniformly random legal move."""
 
     def __call__(self, games: Games, mask: Tensor) -> Tensor:
         return games.random_moves(mask)
 
 
-class GreedyPlayer:
+class GreedyPlayer(BasePlayer):
     """Takes the most that one move can win (material, in chess), and picks at random among equals."""
 
     def __call__(self, games: Games, mask: Tensor) -> Tensor:
@@ -24,6 +25,11 @@ class GreedyPlayer:
             return chosen
         moves = games.legal(rows)
         gains = games.game.gains(games.states(rows), moves).masked_fill(moves == NO_MOVE, -torch.inf)
-        best = (gains == gains.amax(1, keepdim=True)).cumsum(1)
-        pick = noise.below(rows.take(games.draw()), best[:, -1])
-        return rows.put(chosen, moves.gather(1, (best <= pick[:, None]).sum(1, keepdim=True)).squeeze(1))
+        return rows.put(chosen, pick_best(moves, gains, rows.take(games.draw())))
+
+
+def pick_best(moves: Tensor, scores: Tensor, keys: Tensor) -> Tensor:
+    """[B] The move with the highest of `scores` [B, M]. The random `keys` [B] decide among equals."""
+    best = (scores == scores.amax(1, keepdim=True)).cumsum(1)
+    pick = noise.below(keys, best[:, -1])
+    return moves.gather(1, (best <= pick[:, None]).sum(1, keepdim=True)).squeeze(1)

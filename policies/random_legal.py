@@ -1,5 +1,7 @@
 """A token policy with no model."""
 
+from typing import Any
+
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
@@ -7,7 +9,6 @@ from torch import Tensor
 
 from llmenv.games import noise
 from llmenv.transforms.env import TokenEnv
-from llmenv.transforms.readers import MarkerReader
 
 
 class RandomLegal(TensorDictModuleBase):
@@ -43,8 +44,8 @@ class RandomLegal(TensorDictModuleBase):
 
     def _open_answers(self, action: Tensor) -> Tensor:
         """In a format with reasoning, write the opening marker first."""
-        reader = self.reader
-        if not isinstance(reader, MarkerReader) or (answering := reader.answering()) is None:
+        reader: Any = self.reader
+        if (answering := reader.answering()) is None:
             return action
         (opener,) = reader.lexicon.vocabulary.encode([reader.opener])
         opening = torch.tensor([opener[length % len(opener)] for length in reader.lengths], device=action.device)

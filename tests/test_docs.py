@@ -8,10 +8,14 @@ from pathlib import Path
 import pytest
 
 from llmenv.cli import make_parser
-from llmenv.training.recipe import load_recipe, parse_override
+from llmenv.training.config.recipe import load_recipe, parse_override
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+RELEASED = sorted((ROOT / "tests" / "released").glob("*/*.md"))
+"""The examples in the docs of each release. They are never edited."""
 
 
 def blocks(page, language):
@@ -20,13 +24,16 @@ def blocks(page, language):
 
 
 def having(language):
-    return pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, language)], ids=lambda p: p.name)
+    return pytest.mark.parametrize(
+        "page", [page for page in PAGES + RELEASED if blocks(page, language)], ids=lambda p: f"{p.parent.name}/{p.name}"
+    )
 
 
 @having("python")
 def test_python_examples_run(page, tmp_path, monkeypatch):
-    if page.name == "games.md":
-        pytest.skip("tests/games/test_own_game.py runs this page")
+    current = {each.name: blocks(each, "python") for each in PAGES}
+    if page == ROOT / "docs" / "games.md" or (page in RELEASED and blocks(page, "python") == current.get(page.name)):
+        pytest.skip("another test runs these examples")
     monkeypatch.chdir(tmp_path)
     names = {}
     for example in blocks(page, "python"):
@@ -42,7 +49,9 @@ def test_recipes_in_the_docs_load(page, tmp_path):
 
 
 def test_commands_in_the_docs_parse():
-    texts = [text.replace("\\\n", "") for page in PAGES for kind in ("", "sh") for text in blocks(page, kind)]
+    texts = [
+        text.replace("\\\n", "") for page in PAGES + RELEASED for kind in ("", "sh") for text in blocks(page, kind)
+    ]
     lines = [line for text in texts for line in text.splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if re.match(r"llmenv [^[]*$", line)]
     assert len(commands) > 10
@@ -70,3 +79,8 @@ def test_the_public_names_are_those_of_the_reference_page():
         module = import_module(name)
         assert set(module.__all__) - {"games", "policies", "transforms", "chess"} == listed
         assert all(getattr(module, each) is not None for each in listed)
+
+
+def test_the_example_with_stock_ppo_is_under_40_lines():
+    (example,) = (text for text in blocks(ROOT / "docs/architecture.md", "python") if "ClipPPOLoss" in text)
+    assert len(example.splitlines()) < 40

@@ -1,8 +1,10 @@
 """The installed package works away from the checkout."""
 
 import os
+import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -37,3 +39,10 @@ def test_installed_from_a_git_url_it_trains_and_takes_no_bare_names(tmp_path):
 def test_help_imports_nothing_heavy():
     code = "import sys; from llmenv.cli import make_parser; make_parser(); print(*sys.modules)"
     assert not {"torch", "transformers", "torchrl", "numpy"} & set(run(sys.executable, "-c", code, cwd=ROOT).split())
+
+
+def test_no_class_name_is_defined_twice():
+    paths = [path for folder in ("llmenv", "games", "policies", "transforms") for path in (ROOT / folder).rglob("*.py")]
+    texts = (path.read_text() for path in {path.resolve() for path in paths})
+    names = Counter(name for text in texts for name in re.findall(r"^class (\w+)", text, re.MULTILINE))
+    assert len(names) > 100 and [name for name, count in names.items() if count > 1] == []

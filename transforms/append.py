@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torchrl.data import Categorical, Composite
 
+from llmenv.common.errors import InputError
 from llmenv.games.env import flag_spec, reset_mask
-from llmenv.games.errors import InputError
 from llmenv.games.games import Games
 from llmenv.transforms.base import GameTransform
 from llmenv.transforms.readers import Reader, Reading
@@ -27,7 +27,8 @@ class AppendToken(GameTransform):
         reader: Says where an attempt ends and what it spells. A format supplies it.
     """
 
-    carried = ("reader", "moves", "words", "failures", "listed")
+    component = "append"
+    state_fields = ("reader", "moves", "words", "failures", "listed")
 
     def __init__(
         self,
@@ -59,7 +60,7 @@ class AppendToken(GameTransform):
         if (stepping := tensordict.get("_step", None)) is not None:
             active = active & stepping.reshape(-1)
         reading = self.reader.read(token, active)
-        move = self._match(reading)
+        move = self.match(reading)
         legal = move != 0
         illegal = reading.ended & ~legal
         self.failures = (self.failures + illegal) * ~legal
@@ -80,7 +81,7 @@ class AppendToken(GameTransform):
                 raise InputError(f"token id {low if low < 0 else high} is outside the tokenizer's {size} tokens")
         return token
 
-    def _match(self, reading: Reading) -> Tensor:
+    def match(self, reading: Reading) -> Tensor:
         """[B] The legal move that each ended attempt spells, or `NO_MOVE`."""
         games, rows = self.games, self.games.rows(reading.ended)
         move = torch.zeros_like(games.played)
@@ -98,7 +99,7 @@ class AppendToken(GameTransform):
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         illegal = tensordict.get("rejected")[:, None]
-        self._list_moves(self.games.played != self.listed)
+        self.list_moves(self.games.played != self.listed)
         reward = next_tensordict.get("reward") - self.penalty * illegal
         return next_tensordict.update({"illegal": illegal, "reward": reward})
 
@@ -106,10 +107,11 @@ class AppendToken(GameTransform):
         mask = reset_mask(self.games, tensordict)
         self.reader.clear(mask)
         self.failures = self.failures.masked_fill(mask, 0)
-        self._list_moves(mask)
+        self.list_moves(mask)
         return tensordict_reset.set("illegal", torch.zeros_like(mask[:, None]))
 
-    def _list_moves(self, mask: Tensor) -> None:
+    def list_moves(self, mask: Tensor) -> None:
+        """Bring `moves` and `words` up to date where `mask` [B] is true."""
         self.listed, rows = self.games.played, self.games.rows(mask)
         if rows.empty:
             return

@@ -9,7 +9,7 @@ from tensordict import NonTensorStack, TensorDictBase
 from torch import Tensor
 from torchrl.envs import Compose, Transform, VecNormV2
 
-from llmenv.games.errors import InputError
+from llmenv.common.errors import InputError
 from llmenv.transforms.select import leaves, select
 
 Condition = str | tuple[str, ...] | Callable[[TensorDictBase], Tensor]
@@ -88,18 +88,21 @@ class Conditional(Compose):
                     if not norm.frozen:
                         guards.callback(norm.freeze().unfreeze)
             tensordict_reset = super()._reset(tensordict, tensordict_reset)
-        self._created, self._started = set(leaves(tensordict_reset)) - given, True
-        for norm in self._per_row:
-            if norm._count.shape != norm._loc.shape:
-                # Stock `VecNormV2` counts once for all rows, but here each row learns at its own pace.
-                norm._count = norm._loc.apply(lambda loc, count: count.expand_as(loc).clone(), norm._count)
+        first = not self._started
+        self._created = set(leaves(tensordict_reset)) - given
+        self._started = True
+        for norm in self._per_row if first else ():
+            # Stock `VecNormV2` counts once for all rows, but here each row learns at its own pace.
+            state = norm.get_extra_state()
+            for key in [key for key in state if key.startswith("count")]:
+                state[key] = state[key].expand_as(state[key.replace("count", "loc", 1)]).clone()
+            norm.set_extra_state(state)
         return tensordict_reset
 
     @contextmanager
     def _learning_only(self, mask: Tensor) -> Iterator[None]:
         """Afterwards, put back the statistics that the rows outside `mask` keep for themselves."""
-        statistics = [(s, s.clone()) for norm in self._per_row for s in (norm._loc, norm._var, norm._count)]
+        statistics = [(each, each.clone()) for norm in self._per_row for each in norm.get_extra_state().values()]
         yield
         for current, before in statistics:
-            for key, old in leaves(before).items():
-                current.get(key).copy_(select(mask, current.get(key), old))
+            current.copy_(select(mask, current, before))

@@ -1,24 +1,39 @@
 """The env in which one step is one token."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from copy import deepcopy
 from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from torchrl.envs import Compose, Transform, TransformedEnv
 
+from llmenv.common.errors import InputError
 from llmenv.games.env import GameEnv
-from llmenv.games.errors import InputError
 from llmenv.games.games import Games
 from llmenv.games.starts import Starts
-from llmenv.games.stateful import Stateful
 from llmenv.transforms.append import AppendToken
+from llmenv.transforms.base import GameTransform
 from llmenv.transforms.formats import Format
 from llmenv.transforms.mask import LegalMask
 from llmenv.transforms.prompt import Prompt
 from llmenv.transforms.select import leaves, select
+
+_POSITION_KEYS = {
+    "fen",
+    "fens",
+    "fen_reset",
+    "pgn",
+    "pgn_reset",
+    "epd",
+    "san",
+    "board",
+    "position",
+    "positions",
+    "start",
+}
 
 
 class TokenEnv(TransformedEnv):
@@ -51,6 +66,11 @@ class TokenEnv(TransformedEnv):
     def append(self) -> AppendToken:
         return self._find(AppendToken)
 
+    def context_room(self, limit: int) -> int:
+        """The most tokens that a context can come to, up to `limit`."""
+        turns = self.games.capacity // 2 if self.format.grows else 1
+        return min(limit, self.max_context or limit, self.format.width + turns * self.format.room)
+
     def fens(self) -> list[str]:
         """Each row's position as text: a FEN in chess."""
         return self.games.game.describe(self.games.state)
@@ -62,12 +82,22 @@ class TokenEnv(TransformedEnv):
     def _repr_html_(self) -> str:
         return self.games._repr_html_()
 
-    def use_starts(self, starts: Starts) -> None:
-        """Draw games from another pool. Reset the env next; `tokens` may have a new width."""
-        self.games.use(starts)
+    def use_starts(self, starts: Starts, *, keep_games: bool = False) -> None:
+        """Draw games from another pool. Unless told to `keep_games`, reset next. `tokens` may have a new width."""
+        self.games.use(starts, keep_games=keep_games)
+        self._follow_starts()
+
+    def _follow_starts(self) -> None:
         self.format.use_starts()
         self._find(Prompt).check_starts()
         self.empty_cache()
+
+    def reset(self, tensordict: TensorDictBase | None = None, **options: Any) -> TensorDictBase:
+        """As in TorchRL, but an entry that names a position is refused instead of being passed over."""
+        given = {*options, *(() if tensordict is None else tensordict.keys())}
+        if named := given & _POSITION_KEYS - set(self.full_observation_spec.keys()):
+            raise InputError(f"a reset cannot start from {min(named)!r}: give positions= to make, or call use_starts")
+        return super().reset(tensordict, **options)
 
     def restart(self, td: TensorDictBase) -> TensorDictBase:
         """An observation with the rows that are done in `td` reset. Off the CPU, it reads nothing back."""
@@ -88,16 +118,36 @@ class TokenEnv(TransformedEnv):
         mode = {"mode": "reduce-overhead"} if self.device.type == "cuda" else {}
         self._compiled = torch.compile(self._step_rows, **{"fullgraph": True, "dynamic": False, **mode, **options})
 
-    def snapshot(self) -> dict[str, Any]:
-        """What the games and the transforms carry from step to step."""
-        return {str(number): part.snapshot() for number, part in enumerate(self._stateful())}
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of all that lasts from step to step, by name: `starts`, `games`, and each transform with state."""
+        return deepcopy({"starts": self.games.pool_state(), **self._step_state()})
 
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        for number, part in enumerate(self._stateful()):
-            part.restore(snapshot.get(str(number), {}))
+    def load_state_dict(self, state_dict: dict[str, Any], **options: Any) -> None:
+        """Go on from the `state_dict` of an env that was made the same way. Without `starts`, its pool stays."""
+        if "starts" in state_dict:
+            self.games.load_pool_state(state_dict["starts"])
+            self._follow_starts()
+        for name, (_, load) in self._components().items():
+            if name in state_dict:
+                load(deepcopy(state_dict[name]))
 
-    def _stateful(self) -> list[Stateful]:
-        return [self.games, *(each for each in self.transform if isinstance(each, Stateful))]
+    snapshot = state_dict
+    restore = load_state_dict
+
+    def _step_state(self) -> dict[str, Any]:
+        return {name: state for name, (save, _) in self._components().items() if (state := save())}
+
+    def _components(self) -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
+        """How to save and load each. Other libraries' transforms go by their class, numbered from the second."""
+        components: dict[str, Any] = {"games": (self.games.state_dict, self.games.load_state_dict)}
+        seen: Counter[str] = Counter()
+        for each in self.transform:
+            ours = isinstance(each, GameTransform)
+            name = (each.component if ours else "") or type(each).__name__
+            seen[name] += 1
+            methods = (each.get_extra_state, each.set_extra_state) if ours else (each.state_dict, each.load_state_dict)
+            components[name if seen[name] == 1 else f"{name}_{seen[name]}"] = methods
+        return components
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         stepping = tensordict.get("_step", None)
@@ -110,7 +160,7 @@ class TokenEnv(TransformedEnv):
             return self._step_rows(tensordict)
         out = self._compiled(tensordict.select("action", *self.observation_keys, strict=False))
         if self.device.type == "cuda":  # The next replay of a CUDA graph overwrites its outputs.
-            self.restore(tree_map_only(Tensor, Tensor.clone, self.snapshot()))
+            self.load_state_dict(self._step_state())
             return out.clone()
         return out
 

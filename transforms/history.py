@@ -15,7 +15,8 @@ class History(GameTransform):
     Strings make a step far slower, so the default stack leaves this out; `env.pgns()` needs none.
     """
 
-    carried = ("texts",)
+    component = "history"
+    state_fields = ("texts",)
     on_host = True
 
     def __init__(self, games: Games, notation: str | None = None) -> None:

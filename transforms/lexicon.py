@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llmenv.games.errors import InputError
+from llmenv.common.errors import InputError
 from llmenv.games.styles import Notation
 from llmenv.transforms.vocabulary import Vocabulary, padded
 
@@ -25,6 +25,9 @@ class Lexicon:
 
     def __init__(self, vocabulary: Vocabulary, notation: Notation, lead: str, closer: str) -> None:
         self.vocabulary, self.marks, self.lead, self.closer = vocabulary, notation.marks, lead, closer
+        self.prefix_free = notation.prefix_free and not closer
+        self.needs_ender = not (closer or notation.prefix_free)
+        """Whether a further token, such as EOS, must end a move."""
         self.moves = sorted(set(notation.words[1:]), key=lambda move: move + closer)
         self.words = [lead + move + closer for move in self.moves]
         self.numbers = {move: number for number, move in enumerate(self.moves)}

@@ -11,7 +11,8 @@ from llmenv.transforms.base import GameTransform
 class MoveLimit(GameTransform):
     """Truncates a game after `max_moves` of the agent's moves and the replies. That is not a draw."""
 
-    carried = ("made",)
+    component = "move_limit"
+    state_fields = ("made",)
 
     def __init__(self, games: Games, max_moves: int) -> None:
         super().__init__(games)

@@ -28,7 +28,11 @@ class LegalMask(GameTransform):
         self._continuations = lexicon.continuations.flatten(0, 1).to(device)
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        return self._write(next_tensordict, self._find(self.append.words, self.append.reader.span()))
+        return self._write(next_tensordict, self.current())
+
+    def current(self) -> Tensor:
+        """[B, K] The mask for each row's attempt as it stands."""
+        return self._find(self.append.words, self.append.reader.span())
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
         rows = self.games.rows(reset_mask(self.games, tensordict))
@@ -52,7 +56,7 @@ class LegalMask(GameTransform):
             mask.scatter_(1, self._continuations[key].flatten(1), True)
         mask = mask[:, :-1].contiguous()
         # An attempt that no move can save, or a finished game, may only end.
-        mask[:, self._end] |= mask.view(torch.uint8).amax(1) == 0
+        mask[:, self._end] |= ~mask.any(1)
         return mask
 
     def _write(self, td: TensorDictBase, mask: Tensor) -> TensorDictBase:

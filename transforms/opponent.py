@@ -4,10 +4,11 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from llmenv.common.errors import InputError
 from llmenv.games.env import reset_mask, status
-from llmenv.games.errors import InputError
-from llmenv.games.games import Games, Player
+from llmenv.games.games import Games
 from llmenv.games.match import take_turn
+from llmenv.games.player import Player
 from llmenv.transforms.base import GameTransform
 
 

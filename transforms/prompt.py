@@ -5,8 +5,8 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import Composite
 
+from llmenv.common.errors import InputError
 from llmenv.games.env import number_spec, reset_mask, status
-from llmenv.games.errors import InputError
 from llmenv.games.rows import Rows
 from llmenv.transforms.base import GameTransform
 from llmenv.transforms.formats import Format
@@ -22,7 +22,8 @@ class Prompt(GameTransform):
     not fit into `max_context` tokens.
     """
 
-    carried = ("length", "last", "base", "anchor", "written")
+    component = "prompt"
+    state_fields = ("length", "last", "base", "anchor", "written")
 
     def __init__(self, format: Format, max_context: int | None = None) -> None:
         super().__init__(format.games)

@@ -1,6 +1,7 @@
 """Readers follow each row's attempt at a move, a token at a time, and say when and how it ends."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from llmenv.games.games import Games
 from llmenv.games.stateful import Stateful
-from llmenv.transforms.lexicon import NO_WORD, ROOT, Lexicon
+from llmenv.transforms.lexicon import DEAD, NO_WORD, ROOT, Lexicon
 
 
 class Reading(NamedTuple):
@@ -29,6 +30,8 @@ class Reader(Stateful, ABC):
     lexicon: Lexicon
     limit: int
     """The most tokens in one attempt, the one that ends it included."""
+    opener = ""
+    """The marker that the model must write before its move."""
     on_host = False
 
     @abstractmethod
@@ -48,9 +51,12 @@ class Reader(Stateful, ABC):
 
 
 class WordReader(Reader):
-    """On the device: a move is one word, ended by EOS or by a later token that starts with white space."""
+    """On the device: a move is one word, ended by EOS or by a later token that starts with white space.
 
-    carried = ("node", "length")
+    In a prefix-free notation it ends once it is a whole word, or can no longer become one.
+    """
+
+    state_fields = ("node", "length")
 
     def __init__(self, games: Games, lexicon: Lexicon, limit: int | None = None) -> None:
         self.lexicon, self.limit = lexicon, 1 + (lexicon.longest if limit is None else limit)
@@ -74,8 +80,11 @@ class WordReader(Reader):
         ended = (closed | (self.length >= self.limit - 1)) & active
         reading = Reading(ended, torch.where(closed, self._word.take(self.node), NO_WORD), self._mark.take(self.node))
         after = self._next.take(self.node * self._width + self._column.take(token))
+        if self.lexicon.prefix_free:
+            word = self._word.take(after.long())
+            reading = Reading(ended | (active & ((word != NO_WORD) | (after == DEAD))), word, reading.mark)
         self.node, self.length = torch.where(active, after, self.node), self.length + active
-        self.clear(ended)
+        self.clear(reading.ended)
         return reading
 
     def clear(self, mask: Tensor) -> None:
@@ -88,12 +97,22 @@ class WordReader(Reader):
 class MarkerReader(Reader):
     """On the host: a move stands before a closing marker, and after an opening one if the model reasons."""
 
-    carried = ("texts", "lengths")
+    state_fields = ("texts", "lengths")
     on_host = True
 
-    def __init__(self, games: Games, lexicon: Lexicon, opener: str, reasoning: int, limit: int | None = None) -> None:
-        self.lexicon, self.device = lexicon, games.device
-        self.opener = opener if reasoning else ""  # Otherwise the prompt has it.
+    def __init__(
+        self,
+        games: Games,
+        lexicon: Lexicon,
+        find_answer: Callable[[str], tuple[str, bool] | None],
+        opener: str,
+        reasoning: int,
+        limit: int | None = None,
+    ) -> None:
+        self.lexicon = lexicon
+        self.device = games.device
+        self.find_answer = find_answer
+        self.opener = opener
         self.limit = reasoning + len(self.opener) + (lexicon.longest + 2 if limit is None else limit)
         self.texts, self.lengths = [""] * len(games), [0] * len(games)
 
@@ -104,7 +123,7 @@ class MarkerReader(Reader):
                 continue
             self.texts[row] += vocabulary.pieces[each]
             self.lengths[row] += 1
-            move, closed, _ = (self._answer(row) or "").partition(self.lexicon.closer)
+            move, closed = self.find_answer(self.texts[row]) or ("", False)
             if closed:
                 results[row] = (1, *self._parse(move.strip()))
             elif each == vocabulary.eos or self.lengths[row] >= self.limit:
@@ -119,9 +138,9 @@ class MarkerReader(Reader):
 
     def span(self) -> Span:
         spans = []
-        for row in range(len(self.texts)):
+        for text in self.texts:
             # The token that finished the opener may have brought white space of its own.
-            answer = self._answer(row) or ""
+            answer, _ = self.find_answer(text) or ("", False)
             answer = self.lexicon.lead + answer.lstrip() if answer else ""
             low, high = self.lexicon.span(answer)
             spans.append((low, high, len(answer) if low < high else 0))
@@ -131,13 +150,6 @@ class MarkerReader(Reader):
         if not self.opener:
             return None
         return torch.tensor([self.opener in text for text in self.texts], device=self.device)
-
-    def _answer(self, row: int) -> str | None:
-        """The text after the opener, once there is one."""
-        if not self.opener:
-            return self.texts[row]
-        _, opened, answer = self.texts[row].partition(self.opener)
-        return answer if opened else None
 
     def _parse(self, text: str) -> tuple[int, int]:
         for mark, suffix in enumerate(self.lexicon.marks):

@@ -8,9 +8,12 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import Composite
 
+from llmenv.common.errors import InputError
 from llmenv.games.env import number_spec, reset_mask
 from llmenv.games.games import Games
+from llmenv.transforms import rewards as built_in
 from llmenv.transforms.base import GameTransform
+from llmenv.transforms.rewards import Rewards, Term, Turns, as_terms
 
 
 class Scorer(Protocol):
@@ -30,9 +33,12 @@ class Score(GameTransform):
         material: The reward for each unit of lead gained over a move and its reply.
         legal: The reward for a legal move.
         scorers: Further rewards, which are added.
+        rewards: Further terms by name, each a `f(turn) -> float` for a legal move. If this is given, even
+            empty, every term is also written apart, as `reward/NAME`.
     """
 
-    carried = ("lead",)
+    component = "score"
+    state_fields = ("lead",)
 
     def __init__(
         self,
@@ -42,25 +48,38 @@ class Score(GameTransform):
         material: float = 0.0,
         legal: float = 0.0,
         scorers: Sequence[Scorer] = (),
+        rewards: Rewards | None = None,
     ) -> None:
         super().__init__(games)
-        self.result, self.material, self.legal, self.scorers = result, material, legal, tuple(scorers)
-        self.on_host = any(getattr(scorer, "on_host", False) for scorer in scorers)
+        weights = {"result": result, "material": material, "legal": legal}
+        self.terms = {name: Term(weight, getattr(built_in, name)) for name, weight in weights.items() if weight}
+        self.terms |= {f"scorer_{number}": _scorer_term(scorer) for number, scorer in enumerate(scorers)}
+        for name, term in as_terms({} if rewards is None else rewards).items():
+            if name in self.terms:
+                raise InputError(f"a built-in reward is named {name!r} too: choose another name")
+            self.terms[name] = term
+        self.itemised = rewards is not None
+        self.on_host = any(term.on_host for term in self.terms.values())
         self.lead = torch.zeros(len(games), device=games.device)  # The first player's.
 
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        self.__dict__["_before"] = self.games.state, self.games.played, self.games.paid
+        return tensordict
+
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        games, moved, before = self.games, next_tensordict.get("moved").squeeze(1), self.lead
-        sign = 1 - 2 * games.side
+        games = self.games
+        state, played, paid = self._before
+        moved = next_tensordict.get("moved").squeeze(1)
+        legal = moved & ~tensordict.get("rejected") if "rejected" in tensordict else moved
+        turns = Turns(
+            games, state, played, legal, moved | (games.paid ^ paid), next_tensordict.get("reward").squeeze(1)
+        )
+        earned = {f"reward/{name}": term(turns) for name, term in self.terms.items()}
+        score = sum(earned.values(), torch.zeros_like(self.lead))
         self._measure(moved)
-        score = self.result * next_tensordict.get("reward").squeeze(1)
-        if self.material or self.legal or self.scorers:
-            gained = self.material * (self.lead - before) * sign + self.legal
-            for scorer in self.scorers:
-                gained = gained + scorer(games, moved)
-            # A move that was played in place of an illegal one earns nothing of its own.
-            earned = moved & ~tensordict.get("rejected") if "rejected" in tensordict else moved
-            score = score + torch.where(earned, gained, 0.0)
-        entries = {"reward": score, "score": score.clone(), "material": self.lead * sign}
+        entries = {"reward": score, "score": score.clone(), "material": self.lead * (1 - 2 * games.side)}
+        if self.itemised:
+            entries |= earned
         return next_tensordict.update({name: value[:, None] for name, value in entries.items()})
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
@@ -73,7 +92,16 @@ class Score(GameTransform):
             self.lead = rows.put(self.lead, self.games.game.material(self.games.states(rows)))
 
     def transform_reward_spec(self, reward_spec: Composite) -> Composite:
+        for name in self.terms if self.itemised else ():
+            reward_spec.set(f"reward/{name}", number_spec(self.games))
         return reward_spec.set("score", number_spec(self.games))
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         return observation_spec.set("material", number_spec(self.games))
+
+
+def _scorer_term(scorer: Scorer) -> Term:
+    def function(turns: Turns) -> Tensor:
+        return torch.where(turns.legal, scorer(turns.games, turns.games.played > turns.played), 0.0).float()
+
+    return Term(1.0, function, getattr(scorer, "on_host", False))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llmenv.games.errors import InputError
+from llmenv.common.errors import InputError
 
 Tokenizer = Any
 """A Hugging Face tokenizer. The alias spares an import of transformers."""
@@ -35,6 +35,10 @@ class Vocabulary:
 
     def text(self, tokens: Sequence[int]) -> str:
         return "".join([self.pieces[token] for token in tokens])
+
+    def shown(self, token: int) -> str:
+        """A token's text, or its name if it is special."""
+        return self.pieces[token] or self.tokenizer.convert_ids_to_tokens(token) or ""
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Tokens that spell each text exactly when they follow other text, as the tokenizer would choose."""

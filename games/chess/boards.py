@@ -2,20 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import chess
 import numpy as np
 import torch
 from torch import Tensor
 
+from llmenv.common.errors import InputError
 from llmenv.games.chess import pieces
 from llmenv.games.chess.arrays import Array, as_array, as_tensor, cast, count_bits, flipped, prefers_numpy, rows_of
+from llmenv.games.chess.drawing import draw_board
 from llmenv.games.chess.fen import parse_fen
 from llmenv.games.chess.listing import Lister
 from llmenv.games.chess.movegen import survey
+from llmenv.games.chess.moves import notations
 from llmenv.games.chess.pieces import FLAG, KIND, MINE, OCCUPIED
 from llmenv.games.chess.tables import Tables, tables_for
-from llmenv.games.errors import InputError
 from llmenv.games.game import PLAYING, Ending
 from llmenv.games.noise import signed
 from llmenv.games.state import State
@@ -76,14 +79,17 @@ class Boards(State):
 
     def legal_moves(self, notation: str = "san") -> list[list[str]]:
         """Each position's legal moves, in standard `san` or in `uci`."""
-        from llmenv.games.chess.game import Chess
-
-        return Chess().to(self.ply.device).list_moves(self, notation, marks=True)
+        if notation not in notations():
+            raise InputError(f"unknown notation {notation!r}: chess has {', '.join(notations())}")
+        moves = legal(self, max([1, *self.count.tolist()]))
+        row, column = moves.nonzero(as_tuple=True)
+        codes = moves[row, column]
+        marks = play(self.take(row), codes).mark.tolist() if len(row) else []
+        words = map(notations()[notation].spell, codes.tolist(), marks)
+        return [list(islice(words, count)) for count in self.count.tolist()]
 
     def _repr_html_(self) -> str:
-        from llmenv.games.chess.drawing import draw_boards
-
-        return "".join(draw_boards(self.take(torch.arange(min(len(self), 8), device=self.ply.device))))
+        return "".join(map(draw_board, self.take(torch.arange(min(len(self), 8), device=self.ply.device)).fens()))
 
     def _lister(self) -> Lister:
         squares, occupied, targets, totals = map(as_array, (self.squares, self.occupied, self.targets, self.totals))

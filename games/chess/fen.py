@@ -4,9 +4,10 @@ import re
 
 import chess
 
+from llmenv.common.errors import InputError
+from llmenv.common.quoting import quote
 from llmenv.games.chess.spelling import plain
-from llmenv.games.errors import InputError
-from llmenv.games.quoting import quote
+from llmenv.games.record import Record
 
 # Counters beyond this are typing errors, and would not fit the narrow integers of a batched board.
 MAX_COUNTER = 30_000
@@ -32,6 +33,14 @@ def parse_fen(text: str) -> chess.Board:
     except ValueError as error:
         cause = re.sub(r"(?: in| of)?(?: fen)?: ['\"].*", "", str(error))  # python-chess repeats the FEN.
         raise InputError(f"bad FEN {quote(text.strip(), 100)}: {cause}") from None
+
+
+def replay(record: Record) -> chess.Board:
+    """The board at the end of a record, with its moves on the stack."""
+    board = chess.Board() if record.start is None else parse_fen(record.start)
+    for move in record.moves:
+        board.push(chess.Move.from_uci(move))
+    return board
 
 
 def resembles_fen(text: str) -> bool:

@@ -2,6 +2,7 @@
 
 from chess import SQUARE_NAMES
 
+from llmenv.games.chess.piece_list import PIECES
 from llmenv.games.chess.tables import SYMBOLS
 from llmenv.games.styles import Grid, Style, Template, Transcript
 
@@ -40,6 +41,7 @@ FORMATS: dict[str, Style] = {
     "pgn": Transcript("san", _pgn_opening, _pgn_number),
     "fen": Template("FEN: {position}\nMove:"),
     "squares": Grid("mirrored", SYMBOLS, names=tuple(SQUARE_NAMES)),
+    "pieces": PIECES,
     "chat": Template(_CHAT, answer="<answer>{move}</answer>", chat=True),
     "chessgpt": Transcript("san", _chessgpt_opening, _chessgpt_number, lead=""),
     "uci": Transcript("uci", _uci_opening, _nothing),

@@ -10,13 +10,21 @@ import chess.pgn
 import torch
 from torch import Tensor
 
+from llmenv.common.errors import InputError
+from llmenv.common.files.skips import Skips
 from llmenv.games.chess import boards as rules
+from llmenv.games.chess import drawing, heuristics, referee
 from llmenv.games.chess.boards import Boards
+from llmenv.games.chess.endgames import won_endings
+from llmenv.games.chess.engine import Engine
+from llmenv.games.chess.fen import replay
+from llmenv.games.chess.files.readers import read_puzzles, read_records
 from llmenv.games.chess.formats import FORMATS
 from llmenv.games.chess.moves import notations
+from llmenv.games.chess.replies import judge_move
 from llmenv.games.chess.tables import tables
-from llmenv.games.files.skips import Skips
-from llmenv.games.game import Game
+from llmenv.games.game import Game, Review
+from llmenv.games.puzzle import Puzzle
 from llmenv.games.record import Record
 from llmenv.games.styles import Notation, Style
 
@@ -66,6 +74,12 @@ class Chess(Game[Boards]):
         t, index = tables(moves.device), moves >> 3
         return t.bonus.take(index) - t.value.take(state.squares.gather(1, t.target.take(index)).long())
 
+    def advantage(self, state: Boards) -> Tensor:
+        return heuristics.advantage(state)
+
+    def appraise(self, state: Boards) -> Tensor:
+        return heuristics.appraise(state)
+
     def cells(self, state: Boards) -> Tensor:
         return tables(state.ply.device).symbol.take(state.squares.long())
 
@@ -77,27 +91,47 @@ class Chess(Game[Boards]):
         ]
 
     def draw(self, state: Boards) -> list[str]:
-        from llmenv.games.chess.drawing import draw_boards
-
-        return draw_boards(state)
+        return list(map(drawing.draw_board, state.fens()))
 
     def fingerprint(self, state: Boards) -> Tensor:
         return state.seen[:, 0]
 
     def export(self, record: Record, result: float | None, tags: Mapping[str, str]) -> str:
-        board = chess.Board(record.start or chess.STARTING_FEN)
-        for move in record.moves:
-            board.push(chess.Move.from_uci(move))
-        game = chess.pgn.Game.from_board(board)
+        game = chess.pgn.Game.from_board(replay(record))
         for name, text in tags.items():
             game.headers[name] = " ".join(text.split()).replace("\\", "\\\\").replace('"', '\\"')
         game.headers["Result"] = _RESULTS[None if result is None else round(result)]
         return game.accept(chess.pgn.StringExporter())
 
     def read(self, path: Path, skips: Skips | None) -> Iterator[tuple[Record, bool]]:
-        from llmenv.games.chess.files import read_records
-
         return read_records(path, skips=skips)
+
+    def won_endings(self, count: int, seed: int) -> list[str]:
+        return won_endings(count, seed)
+
+    def read_puzzles(self, path: Path, skips: Skips | None) -> Iterator[Puzzle]:
+        return read_puzzles(path, skips=skips)
+
+    def open_engine(self, command: str) -> Engine:
+        return Engine.parse(command)
+
+    def review(self, position: str, answer: str, notation: str | None, accepted: bool) -> Review:
+        return referee.review(position, answer, notation, accepted)
+
+    def explain(self, position: str, answer: str, notation: str | None) -> str:
+        words = self.notation(notation).words
+        return referee.explain(
+            position, answer, notation, lambda uci: words[self.read_move(self.parse([position]), uci)]
+        )
+
+    def draw_answer(self, position: str, word: str) -> str:
+        return drawing.draw_answer(position, word)
+
+    def read_move(self, state: Boards, text: str) -> int:
+        verdict = judge_move(chess.Board(state.fens()[0]), text)
+        if verdict.move is None:
+            raise InputError(verdict.explanation)
+        return super().read_move(state, verdict.move)
 
     def to(self, device: torch.device | str) -> Self:
         game = super().to(device)

@@ -28,7 +28,7 @@ class Survey(NamedTuple):
 
 def survey(ranks: Array, t: Tables) -> Survey:
     """Everything that follows from the placement alone. `ranks` [B, 8] holds eight squares in each int64."""
-    xp, boards = t.xp, _bitboards(ranks, t)
+    xp, boards = t.xp, bitboards(ranks, t)
     pawns, knights, diagonal, straight, kings, occupied, us, flags = boards
     them, empty, king, our_pawns = occupied ^ us, ~occupied, kings & us, pawns & us
     sliders = rows_of(boards, t.slider_bit)  # [8, B]
@@ -86,7 +86,7 @@ def survey(ranks: Array, t: Tables) -> Survey:
     return Survey(transposed(targets), occupied, checks != 0, (passing[0] | passing[1]) != 0, insufficient)
 
 
-def _bitboards(ranks: Array, t: Tables) -> Array:
+def bitboards(ranks: Array, t: Tables) -> Array:
     """[8, B] A bitboard for each bit of a square's byte: the bits of each rank are transposed, then the bytes."""
     for distance, mask in _TRANSPOSE:
         swapped = ((ranks >> distance) ^ ranks) & mask

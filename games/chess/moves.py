@@ -81,15 +81,17 @@ def _uci(move: Move, mirror: int) -> str:
 
 @cache
 def notations() -> dict[str, Notation]:
-    """SAN, UCI, and `mirrored`: UCI on a board that is mirrored when Black is to move."""
-    san, uci, mirrored = ([""] * CODES_PER_MOVE for _ in range(3))
+    """SAN, UCI, `mirrored` (UCI on a board that is mirrored when Black is to move), and `pieces` (`Ng1f3`, likewise)."""
+    san, uci, mirrored, lettered = ([""] * CODES_PER_MOVE for _ in range(4))
     for move in catalogue()[1:]:
         white, black = _uci(move, 0), _uci(move, 56)
         san += [_san(move, detail, mirror) for detail in range(4) for mirror in (0, 56)]
         uci += [white, black] * 4
         mirrored += [white] * CODES_PER_MOVE
+        lettered += [LETTERS[move.piece] + white] * CODES_PER_MOVE
     return {
         "san": Notation(tuple(san), marks=("", "+", "#")),
         "uci": Notation(tuple(uci)),
-        "mirrored": Notation(tuple(mirrored)),
+        "mirrored": Notation(tuple(mirrored), mirrored=True),
+        "pieces": Notation(tuple(lettered), mirrored=True, prefix_free=True),
     }

@@ -120,6 +120,7 @@ class Tables:
         self.move_index = self._array(index.ravel())
         self.keep, self.put = self._array(keep.view(np.int64)), self._array(put.view(np.int64))
         self.reversible = self._array([move.piece != PAWN and not move.takes for move in moves])
+        self.origin = self._array([move.origin for move in moves])
         self.target = self._array([move.target for move in moves])
         # Moves that SAN must tell apart share a group. Pawns and kings, which never need it, get group 0.
         groups = [0 if m.piece in (0, PAWN, KING) else 64 * _KINDS.index(m.piece) - 63 + m.target for m in moves]

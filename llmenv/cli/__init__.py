@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
-from llmenv.games.errors import InputError, RunError
-from llmenv.games.quoting import printable
+from llmenv.common.errors import InputError, RunError
+from llmenv.common.quoting import printable
 
 COMMANDS = ("train", "eval", "check", "play", "uci")
 

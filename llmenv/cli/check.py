@@ -4,10 +4,10 @@ import argparse
 import json
 from typing import TYPE_CHECKING
 
-from llmenv.games.errors import InputError
+from llmenv.common.errors import InputError
 
 if TYPE_CHECKING:
-    from llmenv.checking import CheckResult
+    from llmenv.games.chess.checking import CheckResult
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from llmenv.checking import check
+    from llmenv.games.chess.checking import check
 
     if args.show < 0:
         raise InputError(f"--show must be 0 or more, not {args.show}")
@@ -50,8 +50,8 @@ def _print(result: "CheckResult", show: int) -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
-    from llmenv.games.quoting import printable, quote
-    from llmenv.statistics import Rate
+    from llmenv.common.quoting import printable, quote
+    from llmenv.common.statistics import Rate
 
     console = Console(markup=False, emoji=False, highlight=False)
     total = len(result.rows)

@@ -5,9 +5,9 @@ import json
 import re
 from pathlib import Path
 
-from llmenv.games.errors import InputError
+from llmenv.common.errors import InputError
 
-_PLAYERS = "a Hugging Face name or folder, a run folder, random, greedy, uci:COMMAND or an endpoint URL"
+_PLAYERS = "a Hugging Face name or folder, a run folder, random, greedy, search, uci:COMMAND or an endpoint URL"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--games", type=int, metavar="N", help="games to play, half with each colour")
     add("--opponent", metavar="PLAYER", help="default: random")
     add("--openings", metavar="FILE", help="where games start (default: after four random plies)")
+    add("--color", metavar="C", help="alternate (default), or mover: always the side to move in an opening")
     add("--max-moves", type=int, metavar="N", help="the player's moves before a game is cut (default: 200)")
     add("--puzzles", metavar="FILE", help="Lichess puzzles, or EPD with bm or am")
 
@@ -65,7 +66,7 @@ def run(args: argparse.Namespace) -> None:
     if "json" in args:
         print(json.dumps(result.to_dict(), allow_nan=False))
     else:
-        Console().print(summary_table(result))
+        Console().print(summary_table(result.summary()))
 
 
 def _range(text: str) -> tuple[int, int]:

@@ -4,7 +4,9 @@ import argparse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("player", metavar="PLAYER", help="a model or run folder, random, greedy, uci:COMMAND or a URL")
+    parser.add_argument(
+        "player", metavar="PLAYER", help="a model or run folder, random, greedy, search, uci:COMMAND or a URL"
+    )
     parser.add_argument("--opponent", metavar="PLAYER", help="takes your place, while you watch")
     parser.add_argument("--game", help="chess or connect4 (default: the game that the model was trained on, or chess)")
     parser.add_argument("--color", help="your side, or PLAYER's against --opponent (default: the one that moves first)")

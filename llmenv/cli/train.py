@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> None:
     from rich.console import Console
 
     from llmenv.training.api import train
-    from llmenv.training.recipe import parse_override
+    from llmenv.training.config.recipe import parse_override
 
     flags = {"model.name": args.model, "positions.file": args.positions}
     flags |= {name: getattr(args, name) for name in ("seed", "device", "iterations", "minutes", "checkpoint_every")}

@@ -3,18 +3,25 @@
 import argparse
 import os
 
-from llmenv.games.errors import InputError
+from llmenv.common.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("player", metavar="PLAYER", help="a model or run folder, random, greedy, uci:COMMAND or a URL")
+    parser.add_argument(
+        "player", metavar="PLAYER", help="a model or run folder, random, greedy, search, uci:COMMAND or a URL"
+    )
     parser.add_argument("--format", help="how a model is prompted (default: as it was trained)")
     parser.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 takes the likeliest token")
     parser.add_argument("--seed", type=int, metavar="N", help="make the player's choices repeatable")
 
 
 def run(args: argparse.Namespace) -> None:
-    from llmenv.playing.uci import UciEngine
+    from llmenv.games.chess.uci.server import MoveSource, UciEngine
+
+    def load() -> MoveSource:
+        from llmenv.playing.searcher import Searcher  # It imports torch, which a GUI's handshake cannot wait for.
+
+        return Searcher(args.player, args.format, args.temperature, args.seed)
 
     if not 0 <= args.temperature <= 2:
         raise InputError(f"--temperature must be between 0 and 2, not {args.temperature}")
@@ -23,5 +30,5 @@ def run(args: argparse.Namespace) -> None:
         os.dup2(2, 1)
         # Unbuffered, because Python cannot exit while a thread waits inside the buffer of `sys.stdin`.
         lines = (line.decode("utf-8-sig", "replace") for line in os.fdopen(0, "rb", buffering=0, closefd=False))
-        engine = UciEngine(args.player, protocol, format=args.format, temperature=args.temperature, seed=args.seed)
+        engine = UciEngine(load, protocol, temperature=args.temperature, seed=args.seed)
         engine.serve(lines)

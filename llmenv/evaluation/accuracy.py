@@ -4,18 +4,19 @@ from collections.abc import Sequence
 from functools import cache
 from statistics import fmean
 
+from llmenv.common.statistics import Estimate, mean
 from llmenv.evaluation.progress import progress_bar
+from llmenv.games.player import Analyst
 from llmenv.games.record import Record
-from llmenv.policies.engine import Engine
-from llmenv.statistics import Estimate, mean
 
 CAP = 1000
 """Scores are cut to this many centipawns either way, so that one missed mate does not outweigh a game."""
 
 
-def centipawn_loss(engine: Engine, groups: Sequence[Sequence[Record]], progress: bool) -> Estimate:
+def centipawn_loss(engine: Analyst, groups: Sequence[Sequence[Record]], progress: bool) -> Estimate:
     """The mean over groups, such as games, of the mean loss by the last move of each record in the group."""
-    score, best_move = cache(lambda record: engine.score(record).capped(CAP)), cache(engine.best_move)
+    score = cache(lambda record: engine.centipawns(record, CAP))
+    best_move = cache(engine.best_move)
 
     def loss(after: Record) -> int:
         before = Record(after.start, after.moves[:-1])

@@ -6,13 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from llmenv.evaluation.asking import answer_in, ask, row_keys, writes
-from llmenv.evaluation.referee import referee_for
-from llmenv.games.games import Player
+from llmenv.games import noise
+from llmenv.games.games import Games
+from llmenv.games.player import BasePlayer, Reply
 from llmenv.games.starts import Starts
-from llmenv.policies.endpoint import Reply
-
-UNFRAMED = "legal, but not in the format"
 
 
 class Answer(NamedTuple):
@@ -49,32 +46,34 @@ class Answer(NamedTuple):
         return {"fen": self.position, "answer": self.answer, "reply": self.reply, **verdict}
 
 
-def collect_answers(player: Player, starts: Starts, samples: int, batch: int, seed: int) -> Iterator[Answer]:
-    """`samples` answers for each start, as they come."""
-    game, positions, plies = starts.game, starts.game.describe(starts.state), starts.state.ply.tolist()
-    notation = player.style.notation if writes(player) else None
-    plain, names, known = game.notation(game.plain).words, game.notation().words, set(game.notation(notation).words[1:])
-    review = lru_cache(maxsize=4096)(referee_for(game).review)
+def collect_answers(
+    player: BasePlayer, starts: Starts, samples: int, batch: int, seed: int, *, reviewed: bool = True
+) -> Iterator[Answer]:
+    """`samples` answers for each start, as they come. Unless `reviewed`, they do not say why they fail."""
+    game = starts.game
+    positions = game.describe(starts.state)
+    plies = starts.state.ply.tolist()
+    plain = game.notation(game.plain).words
+    names = game.notation().words
+    review = lru_cache(maxsize=4096)(game.review)
 
     def describe(number: int, replies: list[Reply]) -> Answer:
         first, last = replies[0], replies[-1]
-        bare = Answer(number, positions[number], plies[number], first.text, "", error=first.error)
+        answer = Answer(number, positions[number], plies[number], first.text, first.answer, error=first.error)
         if first.error:
-            return bare
-        text, verdict = review(bare.position, answer_in(player, first), notation, bool(first.move))
-        answer = bare._replace(answer=text, attempts=len(replies) if last.move else None, cut_short=bool(last.error))
-        if verdict is not None:
-            answer = answer._replace(readable=verdict.move is not None, piece=verdict.piece, name=verdict.text)
+            return answer
+        answer = answer._replace(attempts=len(replies) if last.move else None, cut_short=bool(last.error))
+        if reviewed:
+            answer = answer._replace(
+                **review(answer.position, first.answer, player.notation, bool(first.move))._asdict()
+            )
         if first.move:
-            return answer._replace(move=plain[first.move], name=names[first.move])
-        if verdict is None:
-            (legal,) = game.list_moves(starts.state.take(torch.tensor([number])), notation)
-            return answer._replace(reason=UNFRAMED if text in legal else "illegal" if text in known else "malformed")
-        return answer._replace(reason=str(verdict.reason or UNFRAMED), explanation=verdict.explanation)
+            return answer._replace(move=plain[first.move], name=names[first.move], reason=None, explanation="")
+        return answer
 
-    keys = row_keys(seed, 0, len(starts) * samples)
+    keys = noise.stream_keys(seed, 0, len(starts) * samples)
     # The samples of a position stay in one batch, where their prompt is computed once.
     for rows in torch.arange(len(keys)).split(batch // samples * samples or batch):
-        numbers = rows // samples
-        for row, replies in ask(player, starts.take(numbers), keys[rows]):
-            yield describe(int(numbers[row]), replies)
+        games = Games.at(starts.take(rows // samples), keys[rows])
+        for row, replies in player.replies(games, games.live, keys[rows]):
+            yield describe(int(rows[row]) // samples, replies)

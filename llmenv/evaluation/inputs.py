@@ -1,34 +1,20 @@
 """The positions, openings and puzzles of an evaluation."""
 
 import os
-import random
-from collections.abc import Iterable
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 
+from llmenv.common.errors import InputError
+from llmenv.common.files.skips import Skips
+from llmenv.common.sampling import reservoir
 from llmenv.evaluation.settings import Settings
-from llmenv.games.errors import InputError
-from llmenv.games.files.skips import Skips
 from llmenv.games.game import Game
-from llmenv.games.starts import ANY_PLY, Starts
-
-Item = TypeVar("Item")
+from llmenv.games.starts import ANY_PLY, Starts, names_a_position
 
 _POSITIONS, _RANDOM_PLIES = 200, (0, 80)
 _RANDOM_OPENING, _BOOK_OPENING = (4, 4), (8, 8)
 _STREAM = 0x6576616C << 16  # Keeps these positions apart from those that training draws with the same seed.
-
-
-def sample(items: Iterable[Item], limit: int | None, seed: int) -> list[Item]:
-    """All items, or an even sample of `limit` in their order, since files are often sorted."""
-    rng, kept = random.Random(seed), list[tuple[int, Item]]()
-    for seen, item in enumerate(items):
-        slot = seen if limit is None or seen < limit else rng.randrange(seen + 1)
-        if limit is None or slot < limit:
-            kept[slot : slot + 1] = [(seen, item)]
-    return [item for _, item in sorted(kept, key=lambda pair: pair[0])]
 
 
 def find_positions(game: Game, settings: Settings, skips: Skips) -> tuple[Starts, int]:
@@ -36,17 +22,17 @@ def find_positions(game: Game, settings: Settings, skips: Skips) -> tuple[Starts
     source, limit, seed = settings.positions, settings.limit, settings.seed
     if source is None:
         return Starts.random(game, settings.plies or _RANDOM_PLIES, count=limit or _POSITIONS, seed=seed + _STREAM), 0
-    if isinstance(source, str) and " " in source and not (Path(source).suffix or os.path.exists(source)):  # noqa: PTH110
-        source = [source]  # One FEN, not a file.
+    if names_a_position(source):
+        source = [str(source)]
     if isinstance(source, Starts):
-        starts = source.take(torch.tensor(sample(range(len(source)), limit, seed), dtype=torch.int64))
+        starts = source.take(torch.tensor(reservoir(range(len(source)), limit, seed), dtype=torch.int64))
     elif not isinstance(source, str | os.PathLike):
-        starts = Starts.of(game, sample(source, limit, seed))
+        starts = Starts.of(game, reservoir(source, limit, seed))
     elif _holds_games(game, Path(source), settings.strict):
         plies, count = settings.plies or ANY_PLY, limit or _POSITIONS
         return Starts.from_file(game, Path(source), plies=plies, count=count, seed=seed, skips=skips), 0
     else:
-        starts = Starts.of(game, sample((record for record, _ in game.read(Path(source), skips)), limit, seed))
+        starts = Starts.of(game, reservoir((record for record, _ in game.read(Path(source), skips)), limit, seed))
     if settings.plies is not None:
         raise InputError("plies choose among random play or a file's whole games, not among given positions")
     over = starts.state.ending != 0
@@ -56,14 +42,16 @@ def find_positions(game: Game, settings: Settings, skips: Skips) -> tuple[Starts
 
 
 def find_openings(game: Game, settings: Settings, skips: Skips) -> Starts:
-    """A start for each game. Each opening comes twice in a row, once for either side."""
-    pairs, seed = (settings.games + 1) // 2, settings.seed
+    """A start for each game. Unless the player is the `mover`, each comes twice in a row, once for either side."""
+    copies = 1 if settings.color == "mover" else 2
+    count = -(-settings.games // copies)
+    seed = settings.seed
     if settings.openings is None:
-        pool = Starts.random(game, _RANDOM_OPENING, count=pairs, seed=seed + 2 * _STREAM)
+        pool = Starts.random(game, _RANDOM_OPENING, count=count, seed=seed + 2 * _STREAM)
     else:
         path = Path(settings.openings)
-        pool = Starts.from_file(game, path, plies=_BOOK_OPENING, count=pairs, seed=seed, skips=skips)
-    return pool.take(torch.arange(settings.games) // 2 % len(pool))
+        pool = Starts.from_file(game, path, plies=_BOOK_OPENING, count=count, seed=seed, skips=skips)
+    return pool.take(torch.arange(settings.games) // copies % len(pool))
 
 
 def _holds_games(game: Game, path: Path, strict: bool) -> bool:

@@ -1,26 +1,27 @@
 """Whole games against an opponent."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from llmenv.common.statistics import Estimate, Rate, elo, mean
 from llmenv.evaluation.accuracy import centipawn_loss
-from llmenv.evaluation.asking import row_keys
 from llmenv.evaluation.outputs import line_writer
 from llmenv.evaluation.progress import Bar, progress_bar
 from llmenv.evaluation.settings import Settings
+from llmenv.games import noise
 from llmenv.games.game import NO_MOVE
-from llmenv.games.games import Games, Player
+from llmenv.games.games import Games
 from llmenv.games.match import play_out
+from llmenv.games.player import Analyst, BasePlayer
 from llmenv.games.record import Record
 from llmenv.games.starts import Starts
-from llmenv.policies.endpoint import EndpointPlayer
-from llmenv.policies.engine import Engine
-from llmenv.statistics import Estimate, Rate, elo, mean
+from llmenv.transforms.rewards import judge_moves
 
 OUTCOMES = ("wins", "draws", "losses", "forfeit_wins", "forfeit_losses", "truncated")
 """Every game that counts has exactly one."""
@@ -28,7 +29,8 @@ _POINTS = {"wins": 1.0, "forfeit_wins": 1.0, "draws": 0.5, "losses": 0.0, "forfe
 _ABORTED = "failed request"
 
 
-class PlayedGame(NamedTuple):
+@dataclass(frozen=True)
+class PlayedGame:
     """One game, from the player's side."""
 
     record: Record
@@ -39,8 +41,14 @@ class PlayedGame(NamedTuple):
     """1, 0 or −1, or None if the game was not finished."""
     ending: str
     material: float
-    text: str
-    """As people save it: PGN in chess."""
+    rewards: dict[str, float]
+    """The sum of each reward term over the player's moves."""
+    export: Callable[[], str] = field(repr=False, compare=False)
+
+    @property
+    def text(self) -> str:
+        """As people save it: PGN in chess."""
+        return self.export()
 
     @property
     def outcome(self) -> str:
@@ -78,6 +86,16 @@ class Match:
         return elo(sum(points), len(points))
 
     @property
+    def score(self) -> Estimate:
+        """Points a game: 1 for a win, and a half for a draw or a truncated game."""
+        return mean([_POINTS.get(game.outcome, 0.5) for game in self.played], least=0, most=1)
+
+    @property
+    def rewards(self) -> dict[str, Estimate]:
+        names = self.played[0].rewards if self.played else {}
+        return {name: mean([game.rewards[name] for game in self.played]) for name in names}
+
+    @property
     def material(self) -> Estimate:
         return mean([game.material for game in self.played])
 
@@ -96,6 +114,8 @@ class Match:
             "max_moves": self.max_moves,
             "material_lead": self.material_lead,
             "material": self.material.to_dict(),
+            "score": self.score.to_dict(),
+            "rewards": {name: each.to_dict() for name, each in self.rewards.items()},
             "elo": self.elo.to_dict(),
             "centipawn_loss": self.centipawn_loss and self.centipawn_loss.to_dict(),
             "rates": {outcome: rate.to_dict() for outcome, rate in self.outcomes.items()},
@@ -105,67 +125,79 @@ class Match:
 
 
 def play_match(
-    players: tuple[Player, Player],
+    players: tuple[BasePlayer, BasePlayer],
     names: tuple[str, str],
     openings: Starts,
     batch: int,
-    engine: Engine | None,
+    engine: Analyst | None,
     settings: Settings,
 ) -> Match:
     """One game from each opening. The first of `players` takes the sides in turn."""
-    played, keys = [], row_keys(settings.seed, 1, len(openings))
+    played = []
+    keys = noise.stream_keys(settings.seed, 1, len(openings))
     with line_writer(settings.save_games) as save, progress_bar("Games", len(openings), settings.progress) as bar:
         for numbers in torch.arange(len(openings)).split(batch):
-            starts, capacity = openings.take(numbers), 2 * settings.max_moves + 2
-            games = Games(
-                starts.game, len(starts), starts, seed=keys[numbers].tolist(), capacity=capacity, in_order=True
-            )
-            games.reset(games.live)
-            games.side = numbers % 2
-            failed = _play(games, players, settings.max_moves, bar)
-            for game in _review(games, failed, names, numbers.tolist()):
-                save(game.text + "\n")
+            games = Games.at(openings.take(numbers), keys[numbers], capacity=2 * settings.max_moves + 2)
+            if settings.color == "alternate":
+                games.side = numbers % 2
+            failed, rewards = _play(games, players, settings, bar)
+            for game in _review(games, failed, rewards, names, numbers.tolist()):
+                if settings.save_games:
+                    save(game.text + "\n")
                 played.append(game)
     counted = [game for game in played if game.ending != _ABORTED]
-    moves = [[Record(game.record.start, game.record.moves[: ply + 1]) for ply in game.own] for game in counted]
-    loss = centipawn_loss(engine, moves, settings.progress) if engine else None
+    loss = centipawn_loss(engine, list(map(_own_moves, counted)), settings.progress) if engine else None
     return Match(counted, names[1], settings.max_moves, len(played) - len(counted), loss)
 
 
-def _play(games: Games, players: tuple[Player, Player], max_moves: int, bar: Bar) -> set[int]:
-    """Play to the end. Returns the rows that a failed request stopped."""
+def _own_moves(game: PlayedGame) -> list[Record]:
+    return [Record(game.record.start, game.record.moves[: ply + 1]) for ply in game.own]
+
+
+def _play(
+    games: Games, players: tuple[BasePlayer, BasePlayer], settings: Settings, bar: Bar
+) -> tuple[set[int], dict[str, Tensor]]:
+    """Play to the end. Returns the rows that a failed request stopped, and [B] each reward term's sum."""
     failed: set[int] = set()
+    rewards = {name: torch.zeros(len(games)) for name in settings.terms}
 
-    def forgiving(player: Player) -> Player:
-        if not isinstance(player, EndpointPlayer):
-            return player
-
-        def choose(games: Games, mask: Tensor) -> Tensor:
-            chosen = [NO_MOVE] * len(games)
-            for row, replies in player.try_moves(games, mask.nonzero().flatten().tolist(), games.draw()):
-                chosen[row] = replies[-1].move
-                if replies[-1].error:
-                    failed.add(row)
-            return torch.tensor(chosen)
-
-        return choose
+    def choose(player: BasePlayer, games: Games, mask: Tensor) -> Tensor:
+        moves, errors = player.choose(games, mask)
+        failed.update(errors)
+        if rewards and (own := mask & (games.state.turn == games.side) & (moves != NO_MOVE)).any():
+            for name, values in judge_moves(settings.terms, games.as_starts().where(own), moves[own]).items():
+                rewards[name][own] += values
+        return moves
 
     live = len(games)
-    for _ in play_out(games, forgiving(players[0]), forgiving(players[1]), max_moves):
-        before, live = live, int(games.live.sum())
-        bar.advance(before - live)
+    for _ in play_out(games, partial(choose, players[0]), partial(choose, players[1]), settings.max_moves):
+        bar.advance(live - int(games.live.sum()))
+        live = int(games.live.sum())
     bar.advance(live)
-    return failed
+    return failed, rewards
 
 
-def _review(games: Games, failed: set[int], names: tuple[str, str], numbers: list[int]) -> Iterator[PlayedGame]:
-    rules, endings, results = games.game, games.endings(), games.result(0).tolist()
-    material, opening = rules.material(games.state).tolist(), games.starts
+def _review(
+    games: Games, failed: set[int], rewards: dict[str, Tensor], names: tuple[str, str], numbers: list[int]
+) -> Iterator[PlayedGame]:
+    rules = games.game
+    endings = games.endings()
+    results = games.result(0).tolist()
+    material = rules.material(games.state).tolist()
     for row, (record, side) in enumerate(zip(games.records(), games.side.tolist(), strict=True)):
-        ending, sign = _ABORTED if row in failed else endings[row], 1 - 2 * side
+        ending = _ABORTED if row in failed else endings[row]
+        sign = 1 - 2 * side
         result = None if ending in (_ABORTED, "truncated") else results[row]
         tags = {"Event": "llmenv eval", "Round": str(numbers[row] + 1), "Termination": ending}
         tags |= {rules.sides[side].title(): names[0], rules.sides[1 - side].title(): names[1]}
-        first = int(opening.length[row]) + (int(opening.state.turn[row]) != side)
-        own, text = range(first, len(record.moves), 2), rules.export(record, result, tags)
-        yield PlayedGame(record, rules.sides[side], own, result and sign * result, ending, sign * material[row], text)
+        first = int(games.starts.length[row]) + (int(games.starts.state.turn[row]) != side)
+        yield PlayedGame(
+            record=record,
+            side=rules.sides[side],
+            own=range(first, len(record.moves), 2),
+            result=result and sign * result,
+            ending=ending,
+            material=sign * material[row],
+            rewards={name: float(sums[row]) for name, sums in rewards.items()},
+            export=partial(rules.export, record, result, tags),
+        )

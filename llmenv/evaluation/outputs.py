@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from llmenv.games.errors import InputError
-from llmenv.games.files.text import FilePath
+from llmenv.common.errors import InputError
+from llmenv.common.files.text import FilePath
 
 _MODEL_FILES = ("*config.json", "*.safetensors", "tokenizer*", "llmenv.json", "metrics.jsonl", "model/*")
 

@@ -3,35 +3,32 @@
 from collections import defaultdict
 from functools import cache
 from itertools import chain, zip_longest
-from typing import TYPE_CHECKING
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from llmenv.common.quoting import printable
 from llmenv.evaluation.answers import Answer
 from llmenv.evaluation.plots import bar_chart
-from llmenv.evaluation.referee import referee_for
-from llmenv.evaluation.summary import Row, Section
-from llmenv.games.quoting import printable
-
-if TYPE_CHECKING:
-    from llmenv.evaluation.result import Evaluation
+from llmenv.evaluation.summary import Row, Section, Summary
+from llmenv.games.game import Game
 
 _GOOD, _BAD = "#6aa5d8", "#e59a88"
 _MOST_LETTERS = 160
 
 
-def render_report(result: "Evaluation", *, whole: bool) -> str:
-    """A page of its own if `whole`, and otherwise a shorter part for a notebook."""
+def render_report(result: Summary, measures: dict[str, Any], game: Game, answers: list[Answer], *, whole: bool) -> str:
+    """A page of its own if `whole`, and otherwise a shorter part for a notebook. `measures` are the JSON's."""
     parts: list[tuple[Section, list[tuple[Section, str]]]] = []
-    for section in result.sections():
+    for section in result.sections:
         if section.about:
             parts.append((section, []))
         else:
             parts[-1][1].append((section, bar_chart(section.rows, _BAD if "fail" in section.title else _GOOD)))
-    failed = _varied_failures(result.validity.answers, 12 if whole else 4) if result.validity else []
-    failures = [(answer, referee_for(result.game).draw(answer.position, answer.name)) for answer in failed]
+    failed = _varied_failures(answers, 12 if whole else 4)
+    failures = [(answer, game.draw_answer(answer.position, answer.name)) for answer in failed]
     template = _templates().get_template("page.html" if whole else "report.html")
-    return template.render(result=result, parts=parts, failures=failures, whole=whole)
+    return template.render(result=result, measures=measures, game=game, parts=parts, failures=failures, whole=whole)
 
 
 def render_comparison(headings: list[str], rows: list[tuple[str, list[Row | None]]]) -> str:

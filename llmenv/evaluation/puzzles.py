@@ -3,33 +3,22 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
-from llmenv.evaluation.asking import adjusted, ask, row_keys
+import torch
+
+from llmenv.common.statistics import Rate
 from llmenv.evaluation.progress import progress_bar
 from llmenv.evaluation.settings import Settings
 from llmenv.games import noise
 from llmenv.games.game import Game
-from llmenv.games.games import Player
+from llmenv.games.games import Games
+from llmenv.games.player import BasePlayer
+from llmenv.games.puzzle import Puzzle
 from llmenv.games.record import Record
 from llmenv.games.starts import Starts
-from llmenv.statistics import Rate
 
 _BAND = 400
-
-
-class Puzzle(Protocol):
-    @property
-    def id(self) -> str: ...
-    @property
-    def position(self) -> Record: ...
-    @property
-    def rating(self) -> int | None: ...
-    @property
-    def themes(self) -> tuple[str, ...]: ...
-
-    def follow(self, position: Record, move: str) -> Record | bool:
-        """After a legal move: solved, failed, or the next position to solve."""
 
 
 class Tried(NamedTuple):
@@ -82,17 +71,23 @@ class Puzzles:
         return {key: Rate(solved[key], count) for key, count in total.items()}
 
 
-def solve_puzzles(player: Player, game: Game, puzzles: Sequence[Puzzle], batch: int, settings: Settings) -> Puzzles:
-    words, keys = game.notation(game.plain).words, row_keys(settings.seed, 2, len(puzzles))
+def solve_puzzles(player: BasePlayer, game: Game, puzzles: Sequence[Puzzle], batch: int, settings: Settings) -> Puzzles:
+    words = game.notation(game.plain).words
+    seeds = noise.stream_keys(settings.seed, 2, len(puzzles))
     tried: dict[int, Tried] = {}
     waiting = [(number, puzzle.position) for number, puzzle in enumerate(puzzles)]
-    with adjusted(player, attempts=1), progress_bar("Puzzles", len(puzzles), settings.progress) as bar:
-        while waiting:
+    with player.configured(attempts=1), progress_bar("Puzzles", len(puzzles), settings.progress) as bar:
+        while left := len(waiting):
             part, waiting = waiting[:batch], waiting[batch:]
-            starts, left = Starts.of(game, [position for _, position in part]), len(waiting) + len(part)
-            for row, (reply,) in ask(player, starts, noise.mix(keys[[number for number, _ in part]], starts.length)):
-                number, position = part[row]
-                step = bool(reply.move) and puzzles[number].follow(position, words[reply.move])
+            starts = Starts.of(game, [position for _, position in part])
+            keys = noise.mix(seeds[[number for number, _ in part]], starts.length)
+            games = Games.at(starts, keys)
+            replies = {row: reply for row, (reply,) in player.replies(games, games.live, keys)}
+            moves = torch.tensor([replies[row].move for row in range(len(part))])
+            wins = (game.results(game.play(starts.state, moves)) < 0).tolist()
+            for row, (number, position) in enumerate(part):
+                reply = replies[row]
+                step = bool(reply.move) and puzzles[number].follow(position, words[reply.move], wins[row])
                 if isinstance(step, Record):
                     waiting.append((number, step))
                 elif not reply.error:

@@ -1,21 +1,18 @@
-"""What `evaluate` returns, and comparing such results."""
+"""What `evaluate` returns."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from llmenv.common.files.skips import Skips
+from llmenv.common.files.text import FilePath
+from llmenv.common.quoting import printable
 from llmenv.evaluation import page, summary, terminal
 from llmenv.evaluation.matches import Match
 from llmenv.evaluation.puzzles import Puzzles
-from llmenv.evaluation.summary import Row, Section
+from llmenv.evaluation.summary import Row, Section, Summary
 from llmenv.evaluation.validity import Validity
-from llmenv.games.errors import InputError
-from llmenv.games.files.skips import Skips
-from llmenv.games.files.text import FilePath
 from llmenv.games.game import Game
-from llmenv.games.quoting import printable
-from llmenv.statistics import difference
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,7 +44,7 @@ class Evaluation:
 
     def save_report(self, path: FilePath) -> None:
         """Write one HTML page that needs no other file."""
-        Path(path).write_text(page.render_report(self, whole=True), encoding="utf-8")
+        Path(path).write_text(self._page(whole=True), encoding="utf-8")
 
     def sections(self) -> list[Section]:
         has_material = type(self.game).material is not Game.material
@@ -74,53 +71,19 @@ class Evaluation:
         skipped = [printable(line) for line in self.skipped.summary().splitlines()]
         return [f"{what}: {count:,}" for what, count in counts.items() if count] + skipped
 
-    def __repr__(self) -> str:
-        return terminal.as_text(terminal.summary_table(self))
+    def summary(self) -> Summary:
+        return Summary(self.player, self.caption(), self.sections(), self.notes())
 
-    def _repr_html_(self) -> str:
-        return page.render_report(self, whole=False)
-
-
-@dataclass(frozen=True, repr=False)
-class Comparison:
-    """Results side by side. With two, the last column is the second minus the first."""
-
-    results: dict[str, Evaluation]
-
-    def table(self) -> tuple[list[str], list[tuple[str, list[Row | None]]]]:
-        """The headings of the columns, and each measure's label with its row in each column."""
-        columns = [
-            {row.label: row for section in result.sections() if section.about for row in section.rows}
-            for result in self.results.values()
-        ]
-        headings = [printable(name) for name in self.results]
-        if len(columns) == 2:
-            old, new = columns
-            columns.append({label: _change(row, old[label]) for label, row in new.items() if label in old})
-            headings.append("Difference")
-        labels = dict.fromkeys(label for column in columns for label in column)
-        return headings, [(label, [column.get(label) for column in columns]) for label in labels]
+    def rows(self) -> list[Row]:
+        """The measures without their breakdowns, for `compare`."""
+        return [row for section in self.sections() if section.about for row in section.rows]
 
     def __repr__(self) -> str:
-        return terminal.as_text(terminal.comparison_table(*self.table()))
+        return terminal.as_text(terminal.summary_table(self.summary()))
 
     def _repr_html_(self) -> str:
-        return page.render_comparison(*self.table())
+        return self._page(whole=False)
 
-
-def compare(*results: Evaluation, **named: Evaluation) -> Comparison:
-    """Set results side by side, under their players' names or under given ones: `compare(before=a, after=b)`."""
-    if len(results) + len(named) < 2 or not all(isinstance(each, Evaluation) for each in (*results, *named.values())):
-        raise InputError("compare needs two or more results of evaluate")
-    columns: dict[str, Evaluation] = {}
-    for result in results:
-        columns[_unused(result.player, columns | named)] = result
-    return Comparison(columns | named)
-
-
-def _change(new: Row, old: Row) -> Row:
-    return Row(new.label, difference(new.measure, old.measure), "+z" + new.spec.removeprefix("+z"))
-
-
-def _unused(name: str, taken: Mapping[str, object]) -> str:
-    return name if name not in taken else f"{name} ({len(taken) + 1})"
+    def _page(self, whole: bool) -> str:
+        answers = self.validity.answers if self.validity else []
+        return page.render_report(self.summary(), self.to_dict(), self.game, answers, whole=whole)

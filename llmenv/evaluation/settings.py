@@ -1,17 +1,19 @@
 """What to measure, and how."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 
-from llmenv.games.errors import InputError
-from llmenv.games.files.text import FilePath
+from llmenv.common.errors import InputError
+from llmenv.common.files.text import FilePath
 from llmenv.games.game import Game
 from llmenv.games.record import Record
 from llmenv.games.starts import Starts
 from llmenv.games.styles import Style
 from llmenv.players import PlayerLike
+from llmenv.transforms.rewards import Rewards, Term, as_terms
 
 _LEAST = {"samples": 0, "limit": 1, "attempts": 1, "games": 0, "max_moves": 1, "batch": 1}
 
@@ -48,12 +50,16 @@ class Settings:
     opponent: PlayerLike = "random"
     openings: FilePath | None = None
     """A file that games start from. By default they start after four random plies."""
+    color: Literal["alternate", "mover"] = "alternate"
+    """The player takes each side of an opening in turn, or always the side that is to move."""
     max_moves: int = 200
     """The player's moves before a game is truncated."""
     puzzles: FilePath | None = None
     engine: str | None = None
     """A UCI engine that measures centipawn loss, as in `stockfish,depth=10`."""
 
+    rewards: Rewards | None = None
+    """Functions `f(turn) -> float` by name, as in `train`. Each is averaged over legal first tries, and over games."""
     save_answers: FilePath | None = None
     save_games: FilePath | None = None
     report: FilePath | None = None
@@ -66,7 +72,10 @@ class Settings:
     progress: bool = False
     """Show progress bars on a terminal's stderr."""
 
+    terms: dict[str, Term] = field(init=False)
+
     def __post_init__(self) -> None:
+        object.__setattr__(self, "terms", as_terms({} if self.rewards is None else self.rewards))
         for name, least in _LEAST.items():
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < least):
@@ -75,6 +84,8 @@ class Settings:
             raise InputError(f"the temperature must be 0 or more, not {self.temperature}")
         if self.plies is not None and not 0 <= self.plies[0] <= self.plies[1] <= 10_000:
             raise InputError(f"plies must go from low to high within 0–10,000, not {self.plies[0]}–{self.plies[1]}")
+        if self.color not in ("alternate", "mover"):
+            raise InputError(f"color must be alternate or mover, not {self.color!r}")
         if self.samples == 0 and not (self.games or self.puzzles):
             raise InputError("with 0 samples, no games and no puzzles there is nothing to measure")
         if self.samples == 0 and (self.save_answers or self.positions is not None):

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
+from llmenv.common.quoting import printable
+from llmenv.common.statistics import Estimate, Rate
 from llmenv.evaluation.matches import Match
 from llmenv.evaluation.puzzles import Puzzles
 from llmenv.evaluation.validity import Validity
-from llmenv.games.quoting import printable
-from llmenv.statistics import Estimate, Rate
 
 _OUTCOMES = {
     "wins": "Wins",
@@ -48,6 +48,15 @@ class Section(NamedTuple):
     """What was measured. A section without it is a breakdown of the one before, and can be plotted."""
 
 
+class Summary(NamedTuple):
+    """All that the terminal and the page show of an evaluation."""
+
+    player: str
+    caption: str
+    sections: list[Section]
+    notes: list[str]
+
+
 def validity_sections(validity: Validity) -> list[Section]:
     legal, samples = validity.moves.total(), validity.samples
     rows = [
@@ -59,6 +68,7 @@ def validity_sections(validity: Validity) -> list[Section]:
         Row("Distinct legal moves overall", Estimate(len(validity.moves), legal), ",.0f"),
         Row("Entropy of legal moves, bits", Estimate(validity.entropy, legal), ".2f"),
         validity.centipawn_loss and Row("Centipawn loss of legal tries", validity.centipawn_loss, ".0f"),
+        *(Row(printable(f"Reward {name}, a legal try"), each, ".3f") for name, each in validity.rewards.items()),
     ]
     about = f"{_count(validity.positions, 'position')} × {_count(samples, 'sample')}"
     sections = [Section("Validity", [row for row in rows if isinstance(row, Row)], about)]
@@ -71,9 +81,11 @@ def validity_sections(validity: Validity) -> list[Section]:
 def match_sections(match: Match, material: bool) -> list[Section]:
     rows = [
         *(Row(_OUTCOMES[outcome], rate) for outcome, rate in match.outcomes.items()),
+        Row("Score, with cut games as draws", match.score),
         Row("Elo difference", match.elo, "+z.0f", headline=True),
         material and Row("Material lead", match.material, "+z.1f", headline=True),
         match.centipawn_loss and Row("Centipawn loss", match.centipawn_loss, ".0f", headline=True),
+        *(Row(printable(f"Reward {name}, a game"), each, ".3f") for name, each in match.rewards.items()),
     ]
     about = f"{len(match.played):,} against {match.opponent}, up to {_count(match.max_moves, 'move')}"
     measures = Section("Games", [row for row in rows if isinstance(row, Row)], about)

@@ -1,31 +1,27 @@
 """Results as text. Every cell is a `Text`, so that no name or theme is read as markup."""
 
 from io import StringIO
-from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from llmenv.evaluation.summary import Row
-
-if TYPE_CHECKING:
-    from llmenv.evaluation.result import Evaluation
+from llmenv.evaluation.summary import Row, Summary
 
 
-def summary_table(result: "Evaluation") -> RenderableType:
+def summary_table(result: Summary) -> RenderableType:
     numbers = (Column(name, justify="right", no_wrap=True) for name in ("Value", "95% interval", "n"))
     table = Table(Column("Measure", overflow="fold"), *numbers, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for section in result.sections():
+    for section in result.sections:
         if table.rows:
             table.add_row()
         table.add_row(Text.assemble((section.title, "bold"), (f": {section.about}" if section.about else "", "dim")))
         for row in section.rows:
             cells = (f"  {row.label}", row.value, row.interval, row.total)
             table.add_row(*map(Text, cells), style="bold" if row.headline else None)
-    notes = ["", *notes] if (notes := result.notes()) else []
-    return Group(Text(result.player, "bold"), Text(result.caption(), "dim"), Text(), table, *map(Text, notes))
+    notes = ["", *result.notes] if result.notes else []
+    return Group(Text(result.player, "bold"), Text(result.caption, "dim"), Text(), table, *map(Text, notes))
 
 
 def comparison_table(headings: list[str], rows: list[tuple[str, list[Row | None]]]) -> RenderableType:

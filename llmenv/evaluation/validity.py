@@ -10,21 +10,17 @@ from typing import Any
 
 import torch
 
+from llmenv.common.errors import RunError
+from llmenv.common.statistics import Estimate, Rate, mean
 from llmenv.evaluation.accuracy import centipawn_loss
 from llmenv.evaluation.answers import Answer, collect_answers
-from llmenv.evaluation.asking import adjusted, writes
-from llmenv.evaluation.mass import legal_mass
 from llmenv.evaluation.outputs import line_writer
 from llmenv.evaluation.progress import progress_bar
 from llmenv.evaluation.settings import Settings
-from llmenv.games.errors import RunError
-from llmenv.games.games import Player
+from llmenv.games.player import Analyst, BasePlayer
 from llmenv.games.record import Record
 from llmenv.games.starts import Starts
-from llmenv.games.styles import Template
-from llmenv.policies.engine import Engine
-from llmenv.policies.lm.player import ModelPlayer
-from llmenv.statistics import Estimate, Rate, mean
+from llmenv.transforms.rewards import Term, judge_moves
 
 _MOST_BANDS = 10
 
@@ -41,6 +37,8 @@ class Validity:
     legal_mass: Estimate | None = None
     centipawn_loss: Estimate | None = None
     """Of the legal first tries."""
+    rewards: dict[str, Estimate] = field(default_factory=dict)
+    """Likewise."""
 
     @property
     def legal_rate(self) -> float:
@@ -109,7 +107,7 @@ class Validity:
 
     def to_dict(self) -> dict[str, Any]:
         measures = ("first_try", "after_retries", "readable", "legal_mass", "centipawn_loss")
-        splits = ("by_ply", "by_piece", "reasons")
+        splits = ("by_ply", "by_piece", "reasons", "rewards")
         return {
             "legal_rate": self.legal_rate,
             **{name: getattr(self, name) for name in ("positions", "samples", "attempts", "failed_requests")},
@@ -128,13 +126,12 @@ class Validity:
 
 
 def measure_validity(
-    player: Player, starts: Starts, samples: int, batch: int, engine: Engine | None, settings: Settings
+    player: BasePlayer, starts: Starts, samples: int, batch: int, engine: Analyst | None, settings: Settings
 ) -> Validity:
-    answers, attempts = [], player.attempts if writes(player) else 1
-    if writes(player) and not player.temperature:
-        attempts = 1  # A retry would repeat the first.
+    answers = []
+    attempts = player.tries
     with (
-        adjusted(player, legal_only=False, attempts=attempts),
+        player.configured(legal_only=False, attempts=attempts),
         line_writer(settings.save_answers) as save,
         progress_bar("Validity", len(starts) * samples, settings.progress) as bar,
     ):
@@ -147,18 +144,32 @@ def measure_validity(
         raise RunError(f"every request failed: {answers[0].error}")
     failed = sum(bool(each.error or each.cut_short) for each in answers)
     loss = centipawn_loss(engine, _played(starts, given), settings.progress) if engine else None
-    return Validity(given, samples, attempts, failed, _mass(player, starts, batch, settings.progress), loss)
+    mass = _mass(player, starts, batch, settings.progress)
+    return Validity(given, samples, attempts, failed, mass, loss, _rewards(settings.terms, starts, given))
 
 
-def _mass(player: Player, starts: Starts, batch: int, progress: bool) -> Estimate | None:
-    if not isinstance(player, ModelPlayer) or (isinstance(player.style, Template) and player.style.reasoning):
-        return None  # After free reasoning there is no one distribution over moves.
+def _mass(player: BasePlayer, starts: Starts, batch: int, progress: bool) -> Estimate | None:
     masses: list[float] = []
     with progress_bar("Legal mass", len(starts), progress) as bar:
         for rows in torch.arange(len(starts)).split(min(batch, 64)):
-            masses += legal_mass(player, starts.take(rows))
+            if (found := player.legal_mass(starts.take(rows))) is None:
+                return None
+            masses += found
             bar.advance(len(rows))
     return mean(masses, least=0, most=1)
+
+
+def _rewards(terms: dict[str, Term], starts: Starts, answers: list[Answer]) -> dict[str, Estimate]:
+    """Each term's mean over the positions, of its mean over a position's legal first tries."""
+    legal = [each for each in answers if each.move]
+    if not (terms and legal):
+        return dict.fromkeys(terms, Estimate(None, 0))
+    numbers = torch.tensor([each.number for each in legal])
+    positions = starts.take(numbers)
+    moves = starts.game.find_moves(positions.state, [each.move or "" for each in legal], starts.game.plain)
+    sizes = numbers.unique_consecutive(return_counts=True)[1].tolist()
+    earned = judge_moves(terms, positions, moves)
+    return {name: mean([float(part.mean()) for part in values.split(sizes)]) for name, values in earned.items()}
 
 
 def _played(starts: Starts, answers: list[Answer]) -> list[list[Record]]:

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from llmenv.games.errors import InputError
+from llmenv.common.errors import InputError
 
 if TYPE_CHECKING:
     from llmenv.games.styles import Style
@@ -28,7 +28,7 @@ def play(
     """A chess board for a notebook, on which you play `player` and see its turns token by token.
 
     Args:
-        player: A model's name or folder, a run folder, `random`, `greedy`, `uci:COMMAND`, a URL, or a `Player`.
+        player: A name as in `find_player`, such as a run folder or `greedy`, or a `Player`.
         opponent: Another player, to take your place while you watch.
         color: Your side, or that of `player` if it has an `opponent`.
         fen: Where the game starts. By default, the initial position.
@@ -41,7 +41,7 @@ def play(
         raise ModuleNotFoundError("the board needs anywidget: install llmenv's `notebook` extra", name="anywidget")
     if not 0 <= pace <= 60:
         raise InputError(f"pace must be between 0 and 60 seconds, not {pace}")
-    # `llmenv uci` imports this package, and must answer before torch has loaded.
+    # Only now, as the terminal and UCI use this package without anywidget.
     from llmenv.catalog import find_game
     from llmenv.playing.seats import find_side, take_seats
     from llmenv.playing.table import Table

@@ -5,16 +5,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from llmenv.games.errors import InputError
+from llmenv.common.errors import InputError
 from llmenv.games.game import Game
-from llmenv.games.games import Player
+from llmenv.games.player import BasePlayer, as_player
 from llmenv.players import PlayerLike, find_player, game_of
-from llmenv.policies.lm.player import ModelPlayer
 
 
 class Seat(NamedTuple):
     name: str
-    player: Player | None = None
+    player: BasePlayer | None = None
     """None for the person at the keyboard."""
 
 
@@ -33,20 +32,16 @@ def take_seats(game: Game, player: PlayerLike, opponent: PlayerLike | None, side
     return seats[::-1] if side else seats
 
 
-def load_player(game: Game, player: PlayerLike, **options: Any) -> Player:
+def load_player(game: Game, player: PlayerLike, **options: Any) -> BasePlayer:
     """As `find_player`, but refusing a player of another game."""
     if (trained := game_of(player)) not in (None, game.name):
         raise InputError(f"{_name(player)} plays {trained}, not {game.name}")
-    return find_player(player, game, **options)
+    return as_player(find_player(player, game, **options))
 
 
 def _name(player: PlayerLike) -> str:
     """A short name, which leaves out the folders above a model and any secret in an address."""
-    if isinstance(player, ModelPlayer):
-        player = player.model.lm.name_or_path or "model"
-    if not isinstance(player, str | os.PathLike):
-        return getattr(player, "__name__", type(player).__name__)
-    name = os.fspath(player)
+    name = os.fspath(player) if isinstance(player, str | os.PathLike) else as_player(player).name
     if "://" in name:
         return urlsplit(name).hostname or "endpoint"
     if name.startswith("uci:") or not Path(name).expanduser().is_dir():

@@ -1,19 +1,17 @@
 """The game behind the notebook board: it takes the person's commands, and lets players think in a thread."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from copy import deepcopy
 from threading import Event, RLock
 
-from llmenv.games.errors import InputError, RunError
-from llmenv.games.game import NO_MOVE
-from llmenv.games.games import Games, Player
-from llmenv.playing.reading import read_move
+from llmenv.common.errors import InputError, RunError
+from llmenv.games.games import Games
+from llmenv.games.match import take_turn
+from llmenv.games.player import BasePlayer
 from llmenv.playing.seats import Seat, find_side
-from llmenv.playing.table import Table
-from llmenv.playing.thinking import Thought, think
-from llmenv.policies.lm.player import ModelPlayer
+from llmenv.playing.table import ONE_ROW, Table
+from llmenv.policies.lm.thought import Thought
 
 _TOKENS_A_PAUSE = 5  # Between the moves of two players, wait for as long as this many tokens.
 
@@ -29,9 +27,10 @@ class Session:
 
     def __init__(self, table: Table, seats: list[Seat], bottom: int, pace: float, changed: Callable[[], None]) -> None:
         self.table, self.seats, self.bottom, self.pace, self.changed = table, seats, bottom, pace, changed
-        self.models = [seat.player for seat in seats if isinstance(seat.player, ModelPlayer)]
-        self.temperature = self.models[0].temperature if self.models else 1.0
-        self.legal_only = any(model.legal_only for model in self.models)
+        self.models = [seat.player.setup() for seat in seats if seat.player and "on_thought" in seat.player.settings]
+        """How each player that shows its turns was set up."""
+        self.temperature = self.models[0]["temperature"] if self.models else 1.0
+        self.legal_only = any(model["legal_only"] for model in self.models)
         self.thoughts: dict[int, Thought] = {}
         """By the number of moves made before each turn."""
         self.shown: int | None = None
@@ -57,7 +56,7 @@ class Session:
             raise InputError("It is not your turn.")
         if self.shown is not None:
             raise InputError("The board shows an earlier position: go to the last move first.")
-        self.table.play(read_move(self.table.position, text))
+        self.table.play(text)
 
     def undo(self) -> None:
         self.table.take_back(self.person)
@@ -123,38 +122,33 @@ class Session:
         self.thoughts = {before: thought for before, thought in self.thoughts.items() if before < played}
         self._turn = self.shown = None
 
-    def _take_turn(self, player: Player, games: Games, cancelled: Event) -> None:
+    def _take_turn(self, player: BasePlayer, games: Games, cancelled: Event) -> None:
+        def show(thought: Thought) -> None:
+            with self.lock:
+                if not cancelled.is_set():
+                    self.thoughts[self.table.played] = deepcopy(thought)
+                    self.changed()
+            if cancelled.wait(self.pace):
+                raise CancelledError
+
+        if cancelled.wait(_TOKENS_A_PAUSE * self.pace if self.person is None else 0):
+            return
+        failure = ""
+        sampling = {"temperature": self.temperature, "legal_only": self.legal_only} if self.models else {}
         try:
-            move, failure = self._follow(player, games, cancelled), ""
+            with player.configured(on_thought=show, **sampling):
+                take_turn(games, player, ONE_ROW)
         except (InputError, RunError) as error:
-            move, failure = NO_MOVE, str(error)
+            failure = str(error)
         except Exception as error:  # Nothing else would report what goes wrong in this thread.
-            move, failure = NO_MOVE, f"{type(error).__name__}: {error}"
+            failure = f"{type(error).__name__}: {error}"
         with self.lock:
             if cancelled.is_set():
                 return
             self._turn = None
             if failure:
-                self.notice, self.paused = f"{self.seats[self.table.turn].name} cannot move: {failure}", True
-            elif move == NO_MOVE:
-                self.table.resigned = self.table.turn
+                self.notice = f"{self.seats[self.table.turn].name} cannot move: {failure}"
+                self.paused = True
             else:
-                self.table.play(move)
+                self.table.follow(games)
             self.proceed()
-
-    def _follow(self, player: Player, games: Games, cancelled: Event) -> int:
-        move = NO_MOVE
-        if cancelled.wait(_TOKENS_A_PAUSE * self.pace if self.person is None else 0):
-            return move
-        if isinstance(player, ModelPlayer):
-            player.temperature, player.legal_only = self.temperature, self.legal_only
-        with closing(think(player, games)) as thoughts:
-            for thought in thoughts:
-                with self.lock:
-                    if thought.attempts and not cancelled.is_set():
-                        self.thoughts[self.table.played] = deepcopy(thought)
-                        self.changed()
-                move = thought.move
-                if cancelled.wait(self.pace):
-                    break
-        return move

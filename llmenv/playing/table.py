@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
+from llmenv.common.errors import InputError
 from llmenv.games import history
-from llmenv.games.errors import InputError
 from llmenv.games.game import Game
 from llmenv.games.games import Games
 from llmenv.games.record import Record
@@ -78,11 +78,18 @@ class Table:
         games.reset(ONE_ROW)
         return games
 
-    def play(self, move: int) -> None:
-        """Make a legal move, given by its code."""
+    def play(self, text: str) -> None:
+        """Make the move that a person typed. If it is not legal, `InputError` says why."""
         games = Games(self.game, 1, self.position, capacity=1)
-        games.play(torch.tensor([move]), ONE_ROW)
-        self.positions.append(games.as_starts())
+        games.play(torch.tensor([self.game.read_move(self.position.state, text)]), ONE_ROW)
+        self.follow(games)
+
+    def follow(self, games: Games) -> None:
+        """Take over the move or the resignation from a copy that `games` gave."""
+        if games.resigned:
+            self.resigned = self.turn
+        else:
+            self.positions.append(games.as_starts())
 
     def rewind(self, played: int) -> None:
         """Go back to when that many moves had been made."""

@@ -3,14 +3,14 @@
 from rich.console import Console
 from rich.text import Text
 
-from llmenv.games.errors import InputError
+from llmenv.common.errors import InputError
+from llmenv.common.quoting import printable, quote
 from llmenv.games.game import NO_MOVE
-from llmenv.games.games import Player
-from llmenv.games.quoting import printable, quote
-from llmenv.playing.reading import read_move
+from llmenv.games.match import take_turn
+from llmenv.games.player import BasePlayer
 from llmenv.playing.seats import Seat
-from llmenv.playing.table import Table
-from llmenv.playing.thinking import Attempt, Thought, think
+from llmenv.playing.table import ONE_ROW, Table
+from llmenv.policies.lm.thought import Attempt, Thought
 
 _HELP = "Type a move, or one of: moves, undo, resign, quit."
 _STYLES = {True: "green", False: "red", None: "dim"}
@@ -66,28 +66,30 @@ class Terminal:
                     case "resign":
                         table.resigned = table.turn
                     case _:
-                        table.play(read_move(table.position, line))
+                        table.play(line)
             except InputError as error:
                 self.console.print(printable(str(error)), style="red")
             else:
                 return True
 
-    def _players_turn(self, name: str, player: Player) -> None:
-        table, thought = self.table, Thought()
-        if table.turn and getattr(getattr(player, "style", None), "notation", None) == "mirrored":
+    def _players_turn(self, name: str, player: BasePlayer) -> None:
+        table = self.table
+        if table.turn and table.game.notation(player.notation).mirrored:
             self.console.print("  (the model sees the board mirrored: its rank 1 is rank 8)", style="dim")
-        for thought in think(player, table.games()):
-            if thought.attempts and (thought.attempts[-1].rejection or thought.move != NO_MOVE):
-                self.console.print(_tokens(thought.attempts[-1]))
-        if thought.candidates:
+        games = table.games()
+        with player.configured(on_thought=self._show):
+            take_turn(games, player, ONE_ROW)
+        table.follow(games)
+        if table.resigned is None:
+            self.console.print(f"{printable(name)} plays {table.moves[-1]}", style="bold")
+
+    def _show(self, thought: Thought) -> None:
+        if thought.attempts[-1].rejection or thought.move != NO_MOVE:
+            self.console.print(_tokens(thought.attempts[-1]))
+        if thought.candidates and thought.move != NO_MOVE:
             likeliest = [f"{each.move} {each.probability:.1%}" for each in thought.candidates[:_CANDIDATES]]
             value = "" if thought.value is None else f"; value {thought.value:+.2f}"
             self.console.print(f"  likeliest: {', '.join(likeliest)}{value}", style="dim")
-        if thought.move == NO_MOVE:
-            table.resigned = table.turn
-        else:
-            table.play(thought.move)
-            self.console.print(f"{printable(name)} plays {table.moves[-1]}", style="bold")
 
 
 def _tokens(attempt: Attempt) -> Text:

@@ -3,8 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-import chess
-
+from llmenv.games.chess.drawing import placement
 from llmenv.playing.session import Session
 
 _CANDIDATES = 5
@@ -16,13 +15,10 @@ def describe(session: Session) -> dict[str, Any]:
     shown = table.played if session.shown is None else session.shown
     state = table.positions[shown].state
     (fen,) = table.game.describe(state)
-    board = chess.Board(fen)
-    king = board.king(board.turn) if board.is_check() else None
     may_move = session.shown is None and not table.over and table.turn == session.person
     return {
         "fen": fen,
-        "pieces": {chess.square_name(square): piece.symbol() for square, piece in board.piece_map().items()},
-        "check": None if king is None else chess.square_name(king),
+        **placement(fen),
         "last": table.record.moves[shown - 1] if shown else None,
         "legal": table.game.list_moves(state, "uci")[0] if may_move else [],
         "moves": table.moves,

@@ -4,13 +4,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-import chess
-import chess.svg
 import traitlets
 from anywidget import AnyWidget
 
-from llmenv.games.chess.drawing import data_url
-from llmenv.games.errors import InputError
+from llmenv.common.errors import InputError
+from llmenv.games.chess.drawing import piece_images
 from llmenv.playing.seats import Seat
 from llmenv.playing.session import Session
 from llmenv.playing.table import Table
@@ -29,9 +27,9 @@ def _script() -> str:
 
 def _style() -> str:
     sheets = [(_HERE / f"{name}.css").read_text(encoding="utf-8") for name in ("widget", "board", "thought")]
-    images = {symbol: data_url(chess.svg.piece(chess.Piece.from_symbol(symbol))) for symbol in "PNBRQKpnbrqk"}
     pieces = [
-        f'.llmenv [data-piece="{symbol}"] {{ background-image: url("{url}"); }}' for symbol, url in images.items()
+        f'.llmenv [data-piece="{symbol}"] {{ background-image: url("{url}"); }}'
+        for symbol, url in piece_images().items()
     ]
     return "\n".join(sheets + pieces)
 

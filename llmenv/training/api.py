@@ -1,18 +1,22 @@
 """`train`: from a recipe, or a run folder, to a finished run."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from llmenv.games.errors import InputError, RunError
-from llmenv.training.recipe import flatten, load_recipe, validate
-from llmenv.training.settings import Settings
+from llmenv.common.errors import InputError, RunError
+from llmenv.training.config.recipe import flatten, load_recipe, validate
+from llmenv.training.config.settings import TrainConfig
 
 if TYPE_CHECKING:
+    from torchrl.envs import Transform
+
     from llmenv.games.game import Game
-    from llmenv.training.result import TrainResult
+    from llmenv.players import PlayerLike
+    from llmenv.training.reporting.result import TrainResult
+    from llmenv.transforms.rewards import Rewards
 
 _ADJUSTABLE = {"minutes", "iterations", "checkpoint_every", "logger", "device", "ppo.lr", "warmup.lr"}
 _ADJUSTABLE |= {"optimizer.tokens_per_pass", "reward.engine_player", "reward.engines"}
@@ -27,6 +31,9 @@ def train(
     resume: str | os.PathLike[str] | None = None,
     game: "Game | None" = None,
     reward: Callable[[str, str], float] | None = None,
+    rewards: "Rewards | None" = None,
+    transforms: "Sequence[Transform] | None" = None,
+    opponent: "PlayerLike | None" = None,
     callback: Callable[[dict[str, Any]], None] | None = None,
 ) -> "TrainResult":
     """Train a model, and return its before/after measures.
@@ -38,45 +45,63 @@ def train(
         settings: Changes to the recipe, such as `{"minutes": 2, "ppo.lr": 1e-4}`.
         resume: A run folder to continue from its last checkpoint, with the recipe that is stored there.
         game: A game of your own, in place of the recipe's.
-        reward: `reward(position, move)` is added for each legal move. In chess it gets a FEN and SAN.
+        reward: `reward(position, move)`, a short form of `rewards`. Its name is `function`.
+        rewards: Functions `f(turn) -> float` by name, each added for a legal move and logged as `reward/NAME`.
+            A turn has `position`, `move`, `next_position` and `history`: in chess, FENs and SAN.
+        transforms: TorchRL transforms to append to the env. Training uses the reward that leaves the last.
+        opponent: A player, such as a function `(games, mask) -> moves`, in place of the recipe's opponents.
         callback: Gets each line of `metrics.jsonl` as a dict, in place of the progress lines.
     """
-    given = [name for name, value in {"game": game, "reward": reward}.items() if value is not None]
+    in_python = {"game": game, "reward": reward, "rewards": rewards, "transforms": transforms, "opponent": opponent}
+    given = [name for name, value in in_python.items() if value is not None]
     name = _default_recipe(settings or {}) if recipe is None else os.fspath(recipe)
     if resume is None:
-        wanted = load_recipe(name, settings or {})
+        config = load_recipe(name, dict(settings or {}) | ({} if opponent is None else {"env.opponent": "random"}))
     elif out is not None and Path(out).resolve() != Path(resume).resolve():
         raise InputError("a resumed run stays in its folder: leave out the output folder")
     else:
-        wanted = _resumed(Path(resume), settings or {}, given)
+        config = _resumed(Path(resume), settings or {}, given)
 
     # Only now, so that a mistake in the settings is reported without the wait for these imports.
-    from llmenv.training.cluster import Cluster
-    from llmenv.training.folder import RECIPE, RunFolder, check_unused, unused_path
-    from llmenv.training.monitor import Monitor, check_logger
-    from llmenv.training.parts import Parts
+    from llmenv.training.builder import Extensions, build_trainer
     from llmenv.training.progress import Interrupts
-    from llmenv.training.trainer import Trainer
+    from llmenv.training.reporting.monitor import Monitor, check_logger
+    from llmenv.training.storage.folder import RECIPE, RunFolder, check_unused, unused_path
+    from llmenv.training.world import World
 
+    extensions = Extensions(game, _named_rewards(reward, rewards), transforms or (), opponent)
     with ExitStack() as cleanup:
-        cluster = cleanup.enter_context(closing(Cluster(wanted.device)))
-        path = Path(resume or out or cluster.share(str(unused_path(Path(name).stem)))).expanduser()
+        world = cleanup.enter_context(closing(World(config.device)))
+        path = Path(resume or out or world.broadcast(unused_path(Path(name).stem))).expanduser()
         if resume is None:
             check_unused(path)
-        check_logger(wanted.logger)
-        parts = Parts(wanted, cluster, game, reward, cleanup)
-        cluster.wait()  # Until every rank has seen that the folder is unused.
-        folder = cleanup.enter_context(closing(RunFolder(path, cluster, fresh=resume is None)))
-        trainer = Trainer(parts, folder)
-        if cluster.main:
-            folder.write_json(RECIPE, wanted.model_dump() | {_GIVEN: given})
-        monitor = Monitor(folder, wanted.logger, trainer.progress.metric_lines, callback)
-        cleanup.callback(monitor.close)
-        monitor.introduce(parts)
+        check_logger(config.logger)
+        trainer, remarks = build_trainer(config, world, extensions, cleanup)
+        world.barrier()  # Until every rank has seen that the folder is unused.
+        folder = cleanup.enter_context(closing(RunFolder(path, world, fresh=resume is None)))
+        if (checkpoint := folder.read_checkpoint()) is not None:
+            trainer.load_state_dict(*checkpoint)
+        if world.main:
+            folder.write_json(RECIPE, config.model_dump() | {_GIVEN: given})
+        monitor = cleanup.enter_context(
+            closing(Monitor(folder, config.logger, trainer.progress.metric_lines, callback))
+        )
+        monitor.introduce(config, trainer.learner.actor, remarks)
         try:
-            return trainer.run(monitor, cleanup.enter_context(Interrupts()))
+            return trainer.run(folder, monitor, cleanup.enter_context(Interrupts()))
         except (RunError, OSError) as error:
             raise RunError(f"{error}; {folder.way_back()}") from error
+
+
+def _named_rewards(reward: Callable[[str, str], float] | None, rewards: "Rewards | None") -> "Rewards":
+    from llmenv.transforms.rewards import as_terms
+
+    terms = as_terms({} if rewards is None else rewards)
+    if reward is None:
+        return terms
+    if not callable(reward) or "function" in terms:
+        raise InputError("reward must be a function of a position and a move, and none of rewards be named 'function'")
+    return {**terms, "function": lambda turn: reward(turn.position, turn.move)}
 
 
 def _default_recipe(settings: Mapping[str, Any]) -> str:
@@ -86,12 +111,12 @@ def _default_recipe(settings: Mapping[str, Any]) -> str:
         return "quickstart"
     from llmenv.policies.lm.loading import read_card
 
-    return "quickstart" if read_card(model).format == "squares" else "openings"
+    return "quickstart" if read_card(model).format in ("squares", "pieces") else "openings"
 
 
-def _resumed(path: Path, overrides: Mapping[str, Any], given: list[str]) -> Settings:
+def _resumed(path: Path, overrides: Mapping[str, Any], given: list[str]) -> TrainConfig:
     """A run's stored settings. Repeating the command that started it is fine; changing its task is not."""
-    from llmenv.training.folder import RECIPE, read_recipe
+    from llmenv.training.storage.folder import RECIPE, read_recipe
 
     stored = flatten(read_recipe(path))
     if (needed := stored.pop(_GIVEN, [])) != given:

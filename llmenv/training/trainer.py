@@ -2,164 +2,193 @@
 
 import signal
 import time
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from llmenv.games.errors import InputError
-from llmenv.policies.lm.player import ModelPlayer
-from llmenv.training import advantages, models, statistics
-from llmenv.training.checkpoint import FORMAT_VERSION, read_state, write_state
-from llmenv.training.folder import RESULTS, RunFolder
-from llmenv.training.monitor import Monitor
-from llmenv.training.optimizers import rate
-from llmenv.training.parts import Parts
-from llmenv.training.positions import derive
+from llmenv.games.starts import Starts
+from llmenv.training.collection.collectors import Collector
+from llmenv.training.collection.opponents import Opponents
+from llmenv.training.collection.positions import Pools, Purpose, derive
+from llmenv.training.collection.trajectory import Trajectory
+from llmenv.training.config.settings import TrainConfig
+from llmenv.training.learning import advantages
+from llmenv.training.learning.learner import Learner
+from llmenv.training.learning.optimizers import learning_rate
+from llmenv.training.learning.ppo import PPO
+from llmenv.training.learning.warmup import Warmup
 from llmenv.training.progress import Interrupts, Progress
-from llmenv.training.result import TrainResult
-from llmenv.training.rollout import Batch
+from llmenv.training.reporting.metrics import summarise
+from llmenv.training.reporting.monitor import Monitor
+from llmenv.training.reporting.result import TrainResult
+from llmenv.training.reporting.validation import Validator
+from llmenv.training.storage.folder import RESULTS, RESULTS_VERSION, RunFolder
+from llmenv.training.storage.upgrade import upgrade
+from llmenv.training.world import World
 
-_WARMUP, _POOL, _GAMES, _SHUFFLE = range(4)  # Purposes of seeds.
 
-
+@dataclass
 class Trainer:
-    """Every random choice follows from the seed, the rank and the step, so a resumed run repeats none and
-    misses none."""
+    """Every random choice follows from `seed` and the step, so a resumed run repeats none and misses none."""
 
-    def __init__(self, parts: Parts, folder: RunFolder) -> None:
-        self.parts, self.settings, self.folder, self.cluster = parts, parts.settings, folder, folder.cluster
-        self.progress = Progress()
-        if (checkpoint := folder.last_checkpoint()) is not None:
-            self._load(checkpoint)
+    config: TrainConfig
+    world: World
+    seed: int
+    pools: Pools
+    opponents: Opponents
+    collector: Collector
+    learner: Learner
+    warmup: Warmup | None
+    ppo: PPO
+    validator: Validator
+    write_model: Callable[[Path], None]
+    progress: Progress = field(default_factory=Progress)
 
-    def run(self, monitor: Monitor, interrupts: Interrupts) -> TrainResult:
-        self.monitor, self.interrupts, progress = monitor, interrupts, self.progress
+    def run(self, folder: RunFolder, monitor: Monitor, interrupts: Interrupts) -> TrainResult:
+        self.folder = folder
+        self.monitor = monitor
+        self.interrupts = interrupts
+        config, progress = self.config, self.progress
         if "before" not in progress.scores:
-            progress.scores["before"] = self._evaluate("before")
+            self._evaluate("before")
         if progress.phase == "warmup":
             self._warm_up()
-        while (share := progress.of_ppo(self.settings)) < 1:
-            with progress.timed(self.cluster):
-                metrics = self._iterate(share)
+        while (share := progress.of_ppo(config)) < 1:
+            with progress.timed(self.world):
+                metrics = self.iterate(share)
             progress.iterations += 1
             progress.scores.pop("ppo", None)
             self._log("ppo", progress.iterations, metrics, share)
-            if self.settings.evaluation.every and progress.iterations % self.settings.evaluation.every == 0:
-                with progress.timed(self.cluster):
+            if config.evaluation.every and progress.iterations % config.evaluation.every == 0:
+                with progress.timed(self.world):
                     self._evaluate("ppo")
             self._pause(progress.iterations)
         return self._finish()
 
-    def _iterate(self, share: float) -> dict[str, float]:
-        """One iteration of PPO: collect, estimate, update."""
-        parts, ppo, number, start = self.parts, self.settings.ppo, self.progress.iterations, time.perf_counter()
-        batch = self._collect(number)
-        data = batch.data
-        metrics = statistics.summarise(data, parts.env.format.reader.lexicon.word_of_move, self.cluster)
+    def iterate(self, share: float) -> dict[str, float]:
+        """One iteration of PPO, when a `share` of it is done: collect, estimate, update. Returns the metrics."""
+        config = self.config.ppo
+        iteration = self.progress.iterations
+        start = time.perf_counter()
 
-        advantages.add_variety_bonus(data, self.settings.reward.variety)
-        advantages.estimate(data, ppo)
-        advantages.normalise(data, self.cluster, centre=ppo.baseline == "value")
-        metrics["explained_variance"] = statistics.explained_variance(data)
+        trajectory = self.collect(iteration)
 
-        lr = rate(ppo.lr, ppo.schedule, number, share)
-        metrics |= parts.update(batch, lr, derive(parts.seed, _SHUFFLE, number))
+        advantages.add_variety_bonus(trajectory, self.config.reward.variety)
+        advantages.estimate(trajectory, config)
+        advantages.normalise(trajectory, self.world, centre=config.baseline == "value")
+
+        lr = learning_rate(config.lr, config.schedule, iteration, share)
+        losses = self.ppo.update(trajectory, lr, derive(self.seed, Purpose.SHUFFLE, iteration))
+
+        metrics = summarise(trajectory, self.collector.env.format.reader.lexicon.word_of_move, self.world) | losses
+        metrics["opponents"] = self.opponents.active
+        self.opponents.record(metrics["episodes"], metrics["wins"], metrics["losses"])
         return metrics | {"lr": lr, "tokens_per_second": metrics["tokens"] / (time.perf_counter() - start)}
 
-    def _collect(self, number: int) -> Batch:
-        parts, ppo = self.parts, self.settings.ppo
-        if isinstance(parts.opponent, ModelPlayer):
-            parts.opponent.policy.decoder.forget()
-            if number % self.settings.env.freeze_every == 0:
-                parts.freeze("opponent")
-        if fresh := number % self.settings.positions.refresh == 0:
-            self._use_pool(number)
-        seed = derive(parts.seed, _GAMES, number)
-        if ppo.baseline == "group":  # Rows with one seed draw the same start, and the same random replies.
-            parts.env.games.seed([seed + row // ppo.group for row in range(ppo.envs)])
-            parts.rollouts.restart()
-            return parts.rollouts.episodes()
-        if fresh:
-            parts.env.games.seed(seed)
-            parts.rollouts.restart()
-        return parts.rollouts.window(ppo.steps, self.settings.optimizer.tokens_per_pass)
+    def collect(self, iteration: int) -> Trajectory:
+        env = self.collector.env
+        seed = derive(self.seed, Purpose.GAMES, iteration)
+        self.opponents.begin(iteration)
+        if iteration % self.config.positions.refresh == 0:
+            env.use_starts(self._pool_at(iteration), keep_games=iteration > 0)
+        if not iteration:
+            env.games.seed(seed)
+            self.collector.reset()
+        return self.collector.collect(seed)
 
-    def _use_pool(self, iteration: int) -> None:
-        seed = derive(self.parts.seed, _POOL, iteration // self.settings.positions.refresh)
-        self.parts.env.use_starts(self.parts.pools.draw(seed))
+    def state_dict(self) -> dict[str, Any]:
+        return {name: component.state_dict() for name, component in self._components().items()}
+
+    def load_state_dict(self, version: int, state: dict[str, Any]) -> None:
+        state = upgrade(version, state, self._pool_at)
+        for name, component in self._components().items():
+            component.load_state_dict(state[name])
+
+    def _components(self) -> dict[str, Any]:
+        """What a checkpoint holds. The names are part of its format."""
+        return {
+            "progress": self.progress,
+            "learner": self.learner,
+            "env": self.collector.env,
+            "collector": self.collector,
+            "opponents": self.opponents,
+            "ppo": self.ppo,
+        } | ({"warmup": self.warmup} if self.warmup else {})
+
+    def _pool_at(self, iteration: int) -> Starts:
+        return self.pools.draw(derive(self.seed, Purpose.POOL, iteration // self.config.positions.refresh))
 
     def _warm_up(self) -> None:
-        parts, progress, wanted = self.parts, self.progress, self.settings.warmup
-        while parts.teacher is not None and (share := progress.of_warmup(self.settings)) < 1:
-            lr = rate(wanted.lr, wanted.schedule, progress.warmup_steps, share)
-            with progress.timed(self.cluster):
-                metrics = parts.teacher.teach(progress.warmup_steps, lr, derive(parts.seed, _WARMUP))
-            progress.warmup_steps += 1
-            self._log("warmup", progress.warmup_steps, metrics | {"lr": lr}, share)
-            self._pause(progress.warmup_steps)
-        parts.learner.publish()
-        parts.learner.restart()
-        parts.freeze("reference")
-        progress.phase, progress.warmup_seconds = "ppo", progress.seconds
+        config, progress = self.config.warmup, self.progress
+        if self.warmup is not None:
+            while (share := progress.of_warmup(self.config)) < 1:
+                lr = learning_rate(config.lr, config.schedule, progress.warmup_steps, share)
+                with progress.timed(self.world):
+                    metrics = self.warmup.update(progress.warmup_steps, lr)
+                progress.warmup_steps += 1
+                self._log("warmup", progress.warmup_steps, metrics | {"lr": lr}, share)
+                self._pause(progress.warmup_steps)
+            self.warmup.finish()
+        self.learner.sync_weights()
+        self.learner.reset_optimizers()
+        self.ppo.anchor()
+        progress.phase = "ppo"
+        progress.warmup_seconds = progress.seconds
         if progress.warmup_steps:
-            progress.scores["warmup"] = self._evaluate("warmup")
+            self._save_model("warmup")
+            self._evaluate("warmup")
 
-    def _evaluate(self, stage: str) -> dict[str, float]:
+    def _evaluate(self, stage: str) -> None:
         """Measure on held-out positions. With periodic evaluation, also keep the best model so far."""
-        parts, progress, wanted = self.parts, self.progress, self.settings.evaluation
-        scores = parts.examiner(parts.model) if self.cluster.main else {}
-        if self.cluster.main and parts.teacher and (loss := parts.teacher.held_out_loss()) is not None:
-            scores["held_out_loss"] = loss
-        if self.cluster.main and wanted.every and (progress.best is None or scores[wanted.best] > progress.best):
-            progress.best = scores[wanted.best]
-            self._save_model("best")
+        config, progress = self.config.evaluation, self.progress
+        scores = progress.scores[stage] = self.validator() if self.world.main else {}
+        if scores and config.every:
+            found = scores.get(config.best, scores["legal_rate"])  # Without games there is no other measure.
+            if progress.best is None or found > progress.best:
+                progress.best = found
+                self._save_model("best")
         self._log("evaluation", progress.iterations, {"stage": stage, **scores})
-        self.monitor.log_game(parts.examiner.sample_game, progress.iterations)
-        return scores
+        self.monitor.log_game(self.validator.sample_game, progress.iterations)
 
     def _finish(self) -> TrainResult:
         progress = self.progress
         if progress.iterations and "ppo" not in progress.scores:
             self._save()  # First, so that nothing is lost if the evaluation is cut short.
-            progress.scores["ppo"] = self._evaluate("ppo")
+            self._evaluate("ppo")
         self._save()
-        if self.cluster.main:
-            self._save_model("model")
-            self.folder.write_json(RESULTS, {"format_version": FORMAT_VERSION, "scores": progress.scores})
+        self._save_model("model")
+        if self.world.main:
+            self.folder.write_json(RESULTS, {"format_version": RESULTS_VERSION, "scores": progress.scores})
         self.monitor.plot()
-        return TrainResult(self.folder.path, progress.scores, self.monitor.history, self.settings.evaluation)
+        for shortfall in progress.shortfalls(self.config):
+            self.monitor.say(
+                f"Warning: {shortfall} The machine is slow or busy, or the work larger: give it more minutes."
+            )
+        return TrainResult(self.folder.path, progress.scores, self.monitor.history, self.config.evaluation)
 
-    def _log(self, phase: str, step: int, metrics: dict, share: float = 0.0) -> None:
+    def _log(self, phase: str, step: int, metrics: dict[str, Any], share: float = 0.0) -> None:
         line = {"phase": phase, "iteration": step, "seconds": round(self.progress.seconds, 3)}
         self.monitor.log(line | metrics, share)
 
     def _pause(self, step: int) -> None:
         """Between steps: save if it is time to, and stop if that was asked for."""
-        every, (stop,) = self.settings.checkpoint_every, self.cluster.max([self.interrupts.received])
+        every = self.config.checkpoint_every
+        (stop,) = self.world.max([self.interrupts.received])
         if stop or (every and step % every == 0):
-            with self.progress.timed(self.cluster):
+            with self.progress.timed(self.world):
                 self._save()
         if stop:
-            if self.cluster.main:
-                self._save_model("model")
+            self._save_model("model")
             self.monitor.plot()
             self.monitor.say(f"Stopped and saved; {self.folder.way_back()}")
             raise KeyboardInterrupt if stop == signal.SIGINT else SystemExit(128 + int(stop))
 
     def _save_model(self, name: str) -> None:
-        parts = self.parts
-        self.folder.write_folder(name, lambda path: models.save(path, parts.model, parts.tokenizer, parts.card))
+        if self.world.main:
+            self.folder.write_folder(name, self.write_model)
 
     def _save(self) -> None:
-        self.parts.learner.publish()
+        self.learner.sync_weights()
         self.progress.metric_lines = self.monitor.lines
-        state = {"progress": asdict(self.progress), "parts": self.parts.snapshot()}
-        self.folder.write_checkpoint(lambda path: write_state(path / f"rank-{self.cluster.rank}", state))
-
-    def _load(self, checkpoint: Path) -> None:
-        if (ranks := len(list(checkpoint.glob("rank-*.json")))) not in (0, self.cluster.size):
-            raise InputError(f"{checkpoint} was written by {ranks} processes: resume it with as many")
-        state = read_state(checkpoint / f"rank-{self.cluster.rank}", self.cluster.device)
-        self.progress = Progress(**state["progress"])
-        if self.progress.iterations:
-            self._use_pool(self.progress.iterations - 1)
-        self.parts.restore(state["parts"])
+        self.folder.write_checkpoint(self.state_dict())

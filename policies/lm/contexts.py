@@ -1,6 +1,5 @@
 """Each row's context, kept on the host by applying the env's edits."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +13,9 @@ class Edits(NamedTuple):
     A row with a count of 0 is idle, and its context stays as it is.
     """
 
-    keep: np.ndarray  # [...]
-    count: np.ndarray  # type: ignore[assignment]  # [...]
-    tokens: np.ndarray  # [..., W]
+    keep: np.ndarray  # [B]
+    count: np.ndarray  # type: ignore[assignment]  # [B]
+    tokens: np.ndarray  # [B, W]
 
     @classmethod
     def read(cls, td: TensorDictBase) -> "Edits":
@@ -25,18 +24,34 @@ class Edits(NamedTuple):
         packed = torch.cat([td.get("keep"), count, td.get("tokens")], -1).cpu().numpy()
         return cls(packed[..., 0], packed[..., 1], packed[..., 2:])
 
-    def along(self, row: int) -> Iterator[tuple[int, list[int]]]:
-        """One row of [B, T] edits, as (keep, tokens to append)."""
-        for keep, count, tokens in zip(
-            self.keep[row].tolist(), self.count[row].tolist(), self.tokens[row], strict=True
-        ):
-            yield keep, tokens[:count].tolist()
+    @classmethod
+    def replacing(cls, rows: int, contexts: dict[int, list[int]]) -> "Edits":
+        """Edits that give some of the rows whole new contexts."""
+        count = np.zeros(rows, np.int32)
+        tokens = np.zeros((rows, max(map(len, contexts.values()))), np.int32)
+        for row, context in contexts.items():
+            count[row] = len(context)
+            tokens[row, : len(context)] = context
+        return cls(np.zeros_like(count), count, tokens)
+
+    def lists(self) -> list[tuple[int, list[int]]]:
+        """For each row: what to keep, and the tokens to append."""
+        flat = self.tokens[np.arange(self.tokens.shape[1]) < self.count[:, None]].tolist()
+        ends = self.count.cumsum().tolist()
+        return [(keep, flat[start:end]) for keep, start, end in zip(self.keep.tolist(), [0, *ends], ends, strict=False)]
 
 
 class Contexts:
     def __init__(self, rows: int) -> None:
         self.tokens = np.zeros((rows, 16), np.int32)
         self.length = np.zeros(rows, np.int64)
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return {"tokens": torch.from_numpy(self.tokens), "length": torch.from_numpy(self.length)}
+
+    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
+        self.tokens = state["tokens"].cpu().numpy().copy()
+        self.length = state["length"].cpu().numpy().copy()
 
     def __getitem__(self, row: int) -> list[int]:
         return self.tokens[row, : self.length[row]].tolist()

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
-from llmenv.games.errors import InputError
+from llmenv.common.errors import InputError
 from llmenv.games.styles import Template
 
 CARD, VALUE_HEAD = "llmenv.json", "value_head.safetensors"

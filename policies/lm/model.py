@@ -1,15 +1,17 @@
 """A causal language model with a value head."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from llmenv.policies.lm.cache import Plan, packed_attention
-from llmenv.policies.lm.forest import Trees
+from llmenv.policies.lm.cache import Cache, Plan, packed_attention
+from llmenv.policies.lm.probe import why_slow
+from llmenv.policies.lm.trie import PrefixTrie, TreeBatch
 
 Result = TypeVar("Result")
 
@@ -29,8 +31,6 @@ class LanguageModel(nn.Module):
 
     def __init__(self, lm: Any, *, max_context: int | None = None, bf16: bool | None = None) -> None:
         super().__init__()
-        from llmenv.policies.lm.probe import why_slow
-
         self.lm = lm.eval()
         config = lm.config.get_text_config()
         limit = getattr(config, "max_position_embeddings", None) or 2**31
@@ -40,8 +40,8 @@ class LanguageModel(nn.Module):
         nn.init.zeros_(self.value_head.weight)
         nn.init.zeros_(self.value_head.bias)
         self.bf16, self.slow = False, ""
-        self._frozen_head: tuple[tuple[int, int], Tensor] | None = None
-        self.slow = why_slow(self)
+        self._frozen_head: Tensor | None = None
+        self.slow = why_slow(self.lm, self.max_context, self._fast_logits)
         self.bf16 = self.device.type == "cuda" if bf16 is None else bf16
 
     @property
@@ -51,7 +51,7 @@ class LanguageModel(nn.Module):
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast("cuda" if self.device.type == "cuda" else "cpu", torch.bfloat16, enabled=self.bf16)
 
-    def forward(self, trees: Trees, nodes: Tensor, head: Callable[[Tensor], Result]) -> Result:
+    def forward(self, trees: TreeBatch, nodes: Tensor, head: Callable[[Tensor], Result]) -> Result:
         """Apply `head` to the features [N, D] of `nodes` [N], which index the flattened `trees`.
 
         The head runs inside this call because sharded weights are whole only here.
@@ -66,6 +66,28 @@ class LanguageModel(nn.Module):
             inputs = {"input_ids": trees.tokens, "position_ids": positions, "attention_mask": trees.mask}
             hidden = self.lm.base_model(**inputs, use_cache=False).last_hidden_state
             return head(hidden.flatten(0, 1).index_select(0, nodes))
+
+    def at(
+        self, trie: PrefixTrie, places: Sequence[tuple[int, int]], head: Callable[[Tensor], Tensor], budget: int
+    ) -> Tensor:
+        """[N, ...] `head` of the features at each (tree, node), in passes of at most `budget` tokens."""
+        tree, node = np.array(places).T
+        found = []
+        order = []
+        for batch in trie.batches(np.unique(tree).tolist(), budget):
+            stacked = trie.stack(batch, self.device)
+            rows = np.full(len(trie.trees), -1)
+            rows[batch] = np.arange(len(batch))
+            inside = np.flatnonzero(rows[tree] >= 0)
+            nodes = rows[tree[inside]] * stacked.tokens.shape[1] + node[inside]
+            found.append(self(stacked, torch.from_numpy(nodes).to(self.device), head))
+            order.append(inside)
+        return torch.cat(found)[torch.from_numpy(np.concatenate(order).argsort()).to(self.device)]
+
+    def features(self, contexts: Sequence[list[int]], budget: int) -> Tensor:
+        """[N, D] At the end of each context, without a cache."""
+        trie = PrefixTrie(forks=not self.slow)
+        return self.at(trie, [trie.add(context) for context in contexts], lambda features: features, budget)
 
     def extend(self, tokens: Tensor, plan: Plan) -> Tensor:
         """[R, D] The features of each row's last token, after writing the packed `tokens` [N] to the cache."""
@@ -88,12 +110,29 @@ class LanguageModel(nn.Module):
         """Autocast remembers its casts of trained weights only, and a frozen output layer is large."""
         if not self.bf16 or weight.requires_grad or type(weight) is not nn.Parameter:
             return weight
-        stamp = (weight.data_ptr(), weight._version)
-        if self._frozen_head is None or self._frozen_head[0] != stamp:
-            self._frozen_head = stamp, weight.to(torch.bfloat16)
-        return self._frozen_head[1]
+        if self._frozen_head is None or self._frozen_head.device != weight.device:
+            self._frozen_head = weight.to(torch.bfloat16)
+        return self._frozen_head
+
+    def drop_casts(self) -> None:
+        self._frozen_head = None
 
     def value(self, features: Tensor) -> Tensor:
         """[N] Features are scaled first: those of pretrained models can be in the hundreds."""
         hidden = features[:, : self.width].float()
         return self.value_head(nn.functional.layer_norm(hidden, (self.width,))).squeeze(1).float()
+
+    def _fast_logits(self, first: list[int], second: list[int], other: list[int]) -> Tensor:
+        """[3, V] For the probe: after `second` and `other` by the cache, and after `second` in a tree.
+
+        `second` shares its first three tokens with `first`, so the cache rolls back and the tree forks.
+        """
+        cache = Cache(2, self.max_context)
+        for start, contexts in (([0, 0], [first, other[:2]]), ([3, 2], [second, other])):
+            plan = Plan(cache, np.arange(2), np.array(start), np.array([*map(len, contexts)]), np.zeros(0), self.device)
+            tokens = [contexts[row][place] for row, place in zip(plan.host_row, plan.host_position, strict=True)]
+            cached = self.extend(torch.tensor(tokens, device=self.device), plan)
+        trie = PrefixTrie()
+        trie.edit(0, first)
+        forked = self.at(trie, [trie.edit(3, second[3:])], lambda features: features, 64)
+        return self.logits(torch.cat([cached, forked]), slice(self.vocabulary_size))

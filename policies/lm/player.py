@@ -1,44 +1,80 @@
-"""A language model as a player: it writes its moves in a private token env."""
+"""A local language model as a player."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from operator import itemgetter
+from typing import Any
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
+from llmenv.common.errors import InputError
 from llmenv.games import noise
-from llmenv.games.errors import InputError
-from llmenv.games.game import NO_MOVE, Game
+from llmenv.games.game import Game
 from llmenv.games.games import Games
-from llmenv.games.history import MARKS
+from llmenv.games.player import Reply
 from llmenv.games.starts import Starts
 from llmenv.games.styles import Style
+from llmenv.policies.generator import Request
+from llmenv.policies.language import LanguagePlayer
+from llmenv.policies.lm.generator import LocalGenerator
+from llmenv.policies.lm.mass import move_probabilities
 from llmenv.policies.lm.model import LanguageModel
-from llmenv.policies.lm.policy import ModelPolicy
 from llmenv.policies.lm.sampling import Sampling
-from llmenv.transforms import AppendToken, LegalMask, MoveLimit, Prompt, TokenEnv
-from llmenv.transforms.formats import find_style, make_format
-from llmenv.transforms.vocabulary import Tokenizer
+from llmenv.policies.lm.thought import Thought, ThoughtRecorder
+from llmenv.transforms.append import AppendToken
+from llmenv.transforms.formats import Format, find_renderer
+from llmenv.transforms.mask import LegalMask
+from llmenv.transforms.vocabulary import Tokenizer, vocabulary
 
 
-class Attempt(NamedTuple):
-    """One try at a move."""
+class MoveConstraint:
+    """One attempt a row, stopped, masked and read by the same parts as in the env."""
 
-    tokens: list[int]
-    """As sampled, with the one that ended the attempt."""
-    move: int
-    """Its code, or `NO_MOVE` if the attempt was rejected."""
+    def __init__(self, format: Format) -> None:
+        self.format = format
+        self.limit = format.reader.limit
+        self._append = AppendToken(format.games, format.reader)
+        self._mask = LegalMask(self._append)
+
+    def begin(self, starts: Starts, max_context: int) -> list[list[int]]:
+        """Put each start on a row, and return the prompts. A transcript that is too long gives way to its position."""
+        games = self.format.games
+        while True:
+            games.use(starts)
+            self.format.use_starts()
+            if (needed := self.format.longest_opening + self.format.room) <= max_context:
+                break
+            if not starts.length.any():
+                raise InputError(
+                    f"the longest prompt and a move need {needed} tokens, but the context holds {max_context}"
+                )
+            starts = starts.without_history(starts.length >= 0.9 * starts.length.max())
+        self.format.reader.clear(games.live)
+        self._append.list_moves(games.live)
+        self.moves = torch.zeros_like(games.played)
+        """[B] The legal move that each finished attempt spells, or `NO_MOVE`."""
+        tokens, counts = self.format.opening(games.rows(games.live))
+        return [
+            row[:count] for row, count in zip(tokens[:, : int(counts.max())].tolist(), counts.tolist(), strict=True)
+        ]
+
+    def allowed(self) -> tuple[Tensor, Tensor | None]:
+        return self._mask.current(), self.format.reader.answering()
+
+    def advance(self, token: Tensor, active: Tensor) -> Tensor:
+        reading = self.format.reader.read(token, active)
+        self.moves = torch.where(reading.ended, self._append.match(reading), self.moves)
+        return reading.ended
 
 
-class ModelPlayer:
+class ModelPlayer(LanguagePlayer):
     """Chooses whole moves with a causal LM. After `attempts` illegal ones in a row it resigns.
 
     `temperature`, `legal_only` and `attempts` may be changed between moves. When a transcript outgrows the
     model's context, the model is shown the current position as a new start.
     """
 
-    on_host = True
+    settings = (*LanguagePlayer.settings, "legal_only", "on_token", "on_thought")
 
     def __init__(
         self,
@@ -52,69 +88,73 @@ class ModelPlayer:
         attempts: int = 5,
     ) -> None:
         self.model = model if isinstance(model, LanguageModel) else LanguageModel(model)
-        self.tokenizer, self.game, self.style = tokenizer, game.to(self.model.device), find_style(game, format)
-        self.temperature, self.legal_only, self.attempts = temperature, legal_only, attempts
-        self._build(1)  # So that a tokenizer or a format that cannot work is refused now.
+        super().__init__(find_renderer(game.to(self.model.device), format), temperature, attempts)
+        self.tokenizer = tokenizer
+        self.legal_only = legal_only
+        self.on_token: Callable[[Tensor, Tensor], None] | None = None
+        """As in `LocalGenerator`."""
+        self.on_thought: Callable[[Thought], None] | None = None
+        """Shows a turn in a single game as it grows. Then used-up attempts are followed by legal-only ones."""
+        if self.model.width > 256 and self.model.device.type == "cpu":
+            self.batch = 64  # A large model's cache must fit in memory.
+        self._build(1)  # So that a tokenizer, a format or a temperature that cannot work is refused now.
 
-    def __call__(self, games: Games, mask: Tensor) -> Tensor:
-        # Rows that are not to move may be over, so they borrow a position from one that is.
-        rows = torch.where(mask, torch.arange(len(games), device=mask.device), mask.long().argmax()).cpu()
-        for _ in self.steps(games.as_starts().take(rows), games.draw(), mask):
-            pass
-        return self.chosen().to(games.device)
+    @property
+    def name(self) -> str:
+        return self.model.lm.name_or_path or "model"
 
-    def try_moves(self, starts: Starts, keys: Tensor) -> list[list[Attempt]]:
-        """The attempts made in each start, up to the first legal one. `keys` [N] seed the sampling."""
-        attempts: list[list[Attempt]] = [[] for _ in range(len(starts))]
-        tokens: list[list[int]] = [[] for _ in range(len(starts))]
-        for td in self.steps(starts, keys):
-            ended = (td["next", "moved"] | td["next", "illegal"]).squeeze(1)
-            columns = torch.stack([td["done"].squeeze(1), td["action"], ended, self.chosen()], 1)
-            for row, (done, token, ends, move) in enumerate(columns.tolist()):
-                if not done:
-                    tokens[row].append(token)
-                if ends:
-                    attempts[row].append(Attempt(tokens[row], move))
-                    tokens[row] = []
-        return attempts
-
-    def steps(self, starts: Starts, keys: Tensor, mask: Tensor | None = None) -> Iterator[TensorDictBase]:
-        """Make one move in each start under `mask` [N], and yield each step of the private `env`."""
-        td = self.observe(starts)
-        env, policy = self.env, self.policy
-        env.append.attempts, policy.key = self.attempts, noise.mix(keys.to(env.device), 2)
-        if (policy.sampling.temperature, policy.sampling.legal_only) != (self.temperature, self.legal_only):
-            policy.sampling = Sampling(self.model, env.format.reader.lexicon, self.temperature, self.legal_only)
-        if mask is not None:
-            env.games.cut = ~mask.to(env.device)
-            td["done"] = env.games.cut[:, None]
-        while not td["done"].all():
-            td = env.step(policy(td))
-            yield td
-            td = env.step_mdp(td)
-
-    def observe(self, starts: Starts) -> TensorDictBase:
-        """Put each start on a row of the private `env`, and return the prompts."""
-        if len(starts) != len(self.env.games):
+    def prompts(self, starts: Starts) -> list[list[int]]:
+        if len(starts) != len(self.constraint.format.games):
             self._build(len(starts))
-        while True:
-            try:
-                self.env.use_starts(starts)
-                return self.env.reset()
-            except InputError:
-                if not starts.length.any():
-                    raise
-                starts = starts.forgetting(starts.length >= 0.9 * starts.length.max())
+        return self.constraint.begin(starts, self.model.max_context)
 
-    def chosen(self) -> Tensor:
-        """[N] The move made on each row of the private env so far, or `NO_MOVE`."""
-        games = self.env.games
-        return torch.where(games.played > 0, games.moves[:, 0].long() // MARKS, NO_MOVE)
+    def ask(self, games: Games, mask: Tensor, keys: Tensor) -> Iterator[tuple[int, Reply]]:
+        # Rows that are not to move may be over, so they borrow a position from one that is.
+        lenders = torch.where(mask, torch.arange(len(games), device=mask.device), mask.long().argmax()).cpu()
+        prompts = self.prompts(games.as_starts().take(lenders))
+        self.generator.sampling.legal_only = self.legal_only
+        self.generator.on_token = self.on_token
+        request = Request({row: prompts[row] for row in mask.nonzero().flatten().tolist()}, keys, self.temperature)
+        completions = list(self.generator.generate(request))
+        moves = self.constraint.moves.tolist()
+        for row, completion in completions:
+            word = self.renderer.read(completion.text, opened=not self.renderer.reasoning)
+            yield row, Reply(completion.text, completion.text.strip() if word is None else word, moves[row])
+
+    def replies(self, games: Games, mask: Tensor, keys: Tensor) -> Iterator[tuple[int, list[Reply]]]:
+        if self.on_thought is None:
+            return iter(sorted(super().replies(games, mask, keys), key=itemgetter(0)))
+        return iter([(0, self._think_aloud(games, mask, keys, self.on_thought))])
+
+    def legal_mass(self, starts: Starts) -> list[float] | None:
+        """At temperature 0 it is the mass at temperature 1. After free reasoning there is no one distribution."""
+        if self.renderer.reasoning:
+            return None
+        lexicon = self.generator.lexicon
+        sampling = Sampling(self.model, lexicon, self.temperature or 1.0, legal_only=False)
+        return [
+            min(1.0, sum(each.values())) for each in move_probabilities(sampling, lexicon, starts, self.prompts(starts))
+        ]
+
+    def setup(self) -> dict[str, Any]:
+        return super().setup() | {"legal_only": self.legal_only}
+
+    def _think_aloud(self, games: Games, mask: Tensor, keys: Tensor, show: Callable[[Thought], None]) -> list[Reply]:
+        position = games.as_starts()
+        self.prompts(position)
+        recorder = ThoughtRecorder(position, self.renderer, self.generator, show)
+        tried: list[Reply] = []
+        for attempt in range(self.attempts * (1 if self.legal_only else 2)):
+            with self.configured(legal_only=self.legal_only or attempt >= self.attempts, on_token=recorder.note_token):
+                recorder.begin(self.legal_only)
+                tried += [reply for _, reply in self.ask(games, mask, noise.mix(keys, -attempt) if attempt else keys)]
+            recorder.end(tried[-1])
+            if tried[-1].move:
+                break
+        return tried
 
     def _build(self, rows: int) -> None:
         games = Games(self.game, rows, capacity=2, in_order=True)
-        writing = make_format(games, self.tokenizer, self.style)
-        append = AppendToken(games, writing.reader)
-        stack = [MoveLimit(games, 1), append, Prompt(writing, self.model.max_context), LegalMask(append)]
-        self.env = TokenEnv(games, stack)
-        self.policy = ModelPolicy(self.model, self.env, temperature=self.temperature, legal_only=self.legal_only)
+        self.constraint = MoveConstraint(self.renderer.tokenize(games, vocabulary(self.tokenizer)))
+        self.generator = LocalGenerator(self.model, self.constraint.format.reader.lexicon, self.constraint, rows)
+        self.generator.sampling.temperature = self.temperature

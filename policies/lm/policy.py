@@ -1,38 +1,26 @@
 """A language model as a token policy."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.nn.functional import pad
 
+from llmenv.common.errors import InputError
 from llmenv.games import noise
-from llmenv.games.errors import InputError
 from llmenv.policies.lm.contexts import Edits
 from llmenv.policies.lm.decoder import Decoder
-from llmenv.policies.lm.forest import Forest
 from llmenv.policies.lm.model import LanguageModel
-from llmenv.policies.lm.sampling import Sampling
+from llmenv.policies.lm.operators import PolicyOperator, ValueOperator
+from llmenv.policies.lm.sampling import Sampling, constraints
 from llmenv.policies.lm.scoring import Steps, follow
+from llmenv.policies.lm.trie import PrefixTrie
 from llmenv.transforms.env import TokenEnv
 
 _STREAM = 0x706F6C696379  # Keeps the policy's draws apart from those of an env with the same seed.
-
-
-class _OptimizerSteps:
-    """Counts the steps of all optimizers: fused ones change weights without raising their version."""
-
-    taken = 0
-
-    @classmethod
-    def count(cls, *_: object) -> None:
-        cls.taken += 1
-
-
-register_optimizer_step_post_hook(_OptimizerSteps.count)
 
 
 class ModelPolicy(TensorDictModuleBase):
@@ -64,36 +52,51 @@ class ModelPolicy(TensorDictModuleBase):
         self.sampling = Sampling(self.model, env.format.reader.lexicon, temperature, legal_only)
         self.decoder = Decoder(self.model, len(env.games))
         self.in_keys = ["keep", "count", "tokens"] + ["mask"] * legal_only
-        self.out_keys = ["action", "action_log_prob", "state_value"]
+        self.out_keys: list[Any] = ["action", "action_log_prob", "state_value"]
         self.key = noise.mix(noise.row_seeds(seed, len(env.games), env.device), _STREAM)
         """[B] Each row's source of randomness. It moves on with each token of that row."""
-        self._weights, self._versions = list(self.model.parameters()), 0
+        self._room = env.context_room(self.model.max_context)
 
-    def observe(self, edits: Edits) -> tuple[Tensor, Tensor]:
-        """Follow one edit a row. Returns the distinct features [U, D], and [B] which of them each row has."""
-        versions = _OptimizerSteps.taken + sum([weight._version for weight in self._weights])
-        if versions != self._versions:
-            self._versions = versions
-            self.decoder.forget()
-        features, which = self.decoder.advance(edits)
-        return features, torch.from_numpy(which).to(features.device, non_blocking=True)
+    def get_policy_operator(self) -> PolicyOperator:
+        """The actor for TorchRL's losses. It also serves as a collector's policy."""
+        return PolicyOperator(self._writing_contexts(), self.sampling)
+
+    def get_value_operator(self) -> ValueOperator:
+        """The critic for TorchRL's losses and value estimators."""
+        return ValueOperator(self._writing_contexts().model)
+
+    def _writing_contexts(self) -> Self:
+        """The operators score any step alone, so from now on each one holds its whole `context`.
+
+        `state_value` is then the critic's to write: value estimators want it in both observations or in neither.
+        """
+        if "context" not in self.out_keys:
+            self.out_keys = ["action", "action_log_prob", "context", ("next", "context")]
+        return self
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        self.decoder.check_weights()
+        self.act(tensordict, Edits.read(tensordict))
+        if "context" in self.out_keys:
+            tokens = torch.from_numpy(self.decoder.contexts.tokens[:, : self._room])
+            context = pad(tokens, (0, self._room - tokens.shape[1])).to(self.key.device, copy=True)
+            tensordict.update({"context": context, ("next", "context"): context}).del_("state_value")
+        return tensordict
 
     @torch.no_grad()
-    def forward(self, tensordict: TensorDictBase, edits: Edits | None = None) -> TensorDictBase:
-        """`edits` spares a read from the device if the caller has fetched them already."""
-        edits = Edits.read(tensordict) if edits is None else edits
+    def act(self, tensordict: TensorDictBase, edits: Edits) -> TensorDictBase:
+        """`forward` for a caller that has fetched the `edits`, and calls `decoder.invalidate` when weights change."""
         if not edits.count.any():
             zeros = torch.zeros_like(self.key)
-            outputs = (zeros, zeros.float(), zeros.float()[:, None])
-            return tensordict.update(dict(zip(self.out_keys, outputs, strict=True)))
-        features, which = self.observe(edits)
+            return tensordict.update(
+                {"action": zeros, "action_log_prob": zeros.float(), "state_value": zeros.float()[:, None]}
+            )
+        features, inverse = self.decoder.advance(edits)
         active = torch.from_numpy(edits.count > 0).to(self.key.device, non_blocking=True)
         self.key = torch.where(active, noise.mix(self.key, 1), self.key)
-        mask, answering = tensordict.get("mask", None), tensordict.get("answering", None)
-        answering = None if answering is None else answering.squeeze(1)
-        action, log_prob = self.sampling.sample(features, which, noise.uniform(self.key), mask, answering)
-        outputs = (action, log_prob, self.model.value(features).take(which)[:, None])
-        return tensordict.update(dict(zip(self.out_keys, outputs, strict=True)))
+        action, log_prob = self.sampling.sample(features, inverse, noise.uniform(self.key), *constraints(tensordict))
+        value = self.model.value(features).take(inverse)[:, None]
+        return tensordict.update({"action": action, "action_log_prob": log_prob, "state_value": value})
 
     def evaluate(self, rollout: TensorDictBase, *, budget: int = 4096) -> tuple[Tensor, Tensor]:
         """Score a [B, T] rollout that starts at a reset, with gradients and one pass for each shared prefix.
@@ -101,10 +104,9 @@ class ModelPolicy(TensorDictModuleBase):
         Returns the log-probabilities of its actions [B, T] and the values [B, T, 1]. Both are 0 where a row
         was idle. `budget` is the number of tokens in one pass.
         """
-        forest = Forest(forks=not self.model.slow)
-        steps = Steps(forest, rollout.flatten(), *follow(forest, Edits.read(rollout)))
-        both = torch.zeros(rollout.numel(), 2, device=self.model.device)
-        for batch in forest.batches(range(len(forest.trees)), budget):
-            scored = steps.score(self.model, self.sampling, batch)
-            both = both.index_copy(0, scored.index, torch.stack([scored.log_prob, scored.value], 1))
-        return both[:, 0].view(rollout.shape), both[:, 1].view(*rollout.shape, 1)
+        trie = PrefixTrie(forks=not self.model.slow)
+        places = follow(trie, [Edits.read(step) for step in rollout.unbind(1)])
+        flat = rollout.select("action", "mask", "answering", strict=False).flatten()
+        steps = Steps(trie, places.reshape(-1, 2), flat["action"], *constraints(flat))
+        log_prob, value = steps.score_all(self.sampling, budget)
+        return log_prob.reshape(rollout.shape), value.reshape(*rollout.shape, 1)

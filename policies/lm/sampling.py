@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from llmenv.games.errors import InputError
+from llmenv.common.errors import InputError
 from llmenv.policies.lm.model import LanguageModel
 from llmenv.transforms.lexicon import Lexicon
 
@@ -17,12 +18,18 @@ CHUNK = 2**24
 class Scores(NamedTuple):
     log_prob: Tensor  # [S] Of each action.
     log_legal: Tensor | None  # [S] The log of the unmasked probability of continuing a legal move.
+    entropy: Tensor | None  # [S] Of the distribution that each action was drawn from.
+
+
+def constraints(td: TensorDictBase) -> tuple[Tensor | None, Tensor | None]:
+    """The `mask` [S, K] and `answering` [S] of observations, where the env writes them."""
+    return td.get("mask", None), td["answering"].squeeze(-1) if "answering" in td else None
 
 
 class Sampling:
     """Turns features into tokens and log-probabilities.
 
-    In both methods, `features` [U, D] are distinct and `which` [S] gives each step's. `mask` [S, K] and
+    In both methods, `features` [U, D] are distinct and `inverse` [S] gives each step's. `mask` [S, K] and
     `answering` [S] are the env's.
 
     Args:
@@ -32,8 +39,6 @@ class Sampling:
 
     def __init__(self, model: LanguageModel, lexicon: Lexicon, temperature: float, legal_only: bool) -> None:
         vocabulary = lexicon.vocabulary
-        if not 0 <= temperature < float("inf"):
-            raise InputError(f"the temperature must be 0 or more, not {temperature}")
         if vocabulary.size > model.vocabulary_size:
             raise InputError(f"the tokenizer has {vocabulary.size} tokens, but the model {model.vocabulary_size}")
         self.model, self.temperature, self.legal_only = model, temperature, legal_only
@@ -44,26 +49,46 @@ class Sampling:
         self._column = column.to(model.device)
         self._end = lexicon.end_column
         self._ends_only = lexicon.tokens[self._end] == vocabulary.eos  # White space may also begin a move.
-        self._enders = None if lexicon.closer else torch.tensor(vocabulary.enders).to(model.device)
+        self._enders = torch.tensor(vocabulary.enders).to(model.device) if lexicon.needs_ender else None
+
+    @property
+    def temperature(self) -> float:
+        return self._temperature
+
+    @temperature.setter
+    def temperature(self, value: float) -> None:
+        if not 0 <= value < float("inf"):
+            raise InputError(f"the temperature must be 0 or more, not {value}")
+        self._temperature = value
 
     def log_probs(self, features: Tensor) -> Tensor:
         """[U, V] Over the whole vocabulary."""
         return self._logits(features, self.everything).log_softmax(1)
 
-    def masked_log_probs(self, features: Tensor, which: Tensor, mask: Tensor) -> Tensor:
+    def masked_log_probs(self, features: Tensor, inverse: Tensor, mask: Tensor) -> Tensor:
         """[S, K] Over the tokens that continue a legal move."""
-        return self._logits(features, self.tokens).index_select(0, which).masked_fill(~mask, -torch.inf).log_softmax(1)
+        return (
+            self._logits(features, self.tokens).index_select(0, inverse).masked_fill(~mask, -torch.inf).log_softmax(1)
+        )
+
+    def distribution(self, features: Tensor, mask: Tensor | None, answering: Tensor | None) -> Tensor:
+        """[S, V] Logits for S steps, with −inf where the mask rules a token out."""
+        logits = self._logits(features, self.everything)
+        if not self.legal_only or mask is None:
+            return logits
+        allowed = torch.zeros_like(logits, dtype=torch.bool).index_copy(1, self.tokens, mask)
+        return logits.masked_fill(~allowed if answering is None else ~allowed & answering[:, None], -torch.inf)
 
     def sample(
-        self, features: Tensor, which: Tensor, uniform: Tensor, mask: Tensor | None, answering: Tensor | None
+        self, features: Tensor, inverse: Tensor, uniform: Tensor, mask: Tensor | None, answering: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """[S] tokens and their log-probabilities, from `uniform` [S] random numbers."""
         if self.legal_only:
             assert mask is not None
-            column, masked = self._draw(self.masked_log_probs(features, which, mask), uniform)
+            column, masked = self._draw(self.masked_log_probs(features, inverse, mask), uniform)
             if answering is None:
                 return self.tokens.take(column), masked
-        token, free = self._draw(self.log_probs(features), uniform, which)
+        token, free = self._draw(self.log_probs(features), uniform, inverse)
         if self.legal_only and answering is not None:
             return torch.where(answering, self.tokens.take(column), token), torch.where(answering, masked, free)
         return token, free
@@ -71,59 +96,68 @@ class Sampling:
     def score(
         self,
         features: Tensor,
-        which: Tensor,
+        inverse: Tensor,
         action: Tensor,
         mask: Tensor | None = None,
         answering: Tensor | None = None,
         *,
         legality: bool = False,
+        entropy: bool = False,
     ) -> Scores:
-        """Score `action` [S] with gradients. `which` must be sorted."""
-        log_prob = log_legal = None
+        """Score `action` [S] with gradients. `inverse` must be sorted."""
+        free = None
         if legality or not self.legal_only or answering is not None:
-            log_prob, log_legal = self._score_freely(features, which, action, mask if legality else None)
-        if self.legal_only:
-            assert mask is not None
-            masked = self.masked_log_probs(features, which, mask).gather(1, self._column[action, None]).squeeze(1)
-            log_prob = masked if log_prob is None or answering is None else torch.where(answering, masked, log_prob)
-        if log_legal is not None and answering is not None:
-            log_legal = log_legal * answering
-        assert log_prob is not None
-        return Scores(log_prob, log_legal)
+            free = self._score_freely(features, inverse, action, mask if legality else None, entropy)
+            if free.log_legal is not None and answering is not None:
+                free = free._replace(log_legal=free.log_legal * answering)
+            if not self.legal_only:
+                return free
+        assert mask is not None
+        log_probs = self.masked_log_probs(features, inverse, mask)
+        log_prob = log_probs.gather(1, self._column[action, None]).squeeze(1)
+        spread = -(log_probs.exp() * log_probs.masked_fill(~mask, 0)).sum(1) if entropy else None
+        if free is not None and answering is not None:
+            log_prob = torch.where(answering, log_prob, free.log_prob)
+            spread = None if spread is None or free.entropy is None else torch.where(answering, spread, free.entropy)
+        return Scores(log_prob, None if free is None else free.log_legal, spread)
 
-    def _score_freely(self, features: Tensor, which: Tensor, action: Tensor, mask: Tensor | None) -> Scores:
+    def _score_freely(
+        self, features: Tensor, inverse: Tensor, action: Tensor, mask: Tensor | None, entropy: bool
+    ) -> Scores:
         size = max(1, CHUNK // self.everything.stop)
         if len(features) <= size:
-            return self._score_chunk(features, which, action, mask)
-        edges = torch.arange(0, len(features) + size, size, device=which.device)
-        bounds, parts = torch.searchsorted(which, edges).tolist(), []
+            return self._score_chunk(features, inverse, action, mask, entropy)
+        edges = torch.arange(0, len(features) + size, size, device=inverse.device)
+        bounds, parts = torch.searchsorted(inverse, edges).tolist(), []
         for number, chunk in enumerate(features.split(size)):
             steps = slice(bounds[number], bounds[number + 1])
-            inputs = (chunk, which[steps] - number * size, action[steps], None if mask is None else mask[steps])
-            parts.append(checkpoint(self._score_chunk, *inputs, use_reentrant=False))
-        legal = None if mask is None else torch.cat([part[1] for part in parts])
-        return Scores(torch.cat([part[0] for part in parts]), legal)
+            inputs = (chunk, inverse[steps] - number * size, action[steps], None if mask is None else mask[steps])
+            parts.append(checkpoint(self._score_chunk, *inputs, entropy, use_reentrant=False))
+        return Scores(*(None if each[0] is None else torch.cat(each) for each in zip(*parts, strict=True)))  # type: ignore[arg-type]
 
-    def _score_chunk(self, features: Tensor, which: Tensor, action: Tensor, mask: Tensor | None) -> Scores:
+    def _score_chunk(
+        self, features: Tensor, inverse: Tensor, action: Tensor, mask: Tensor | None, entropy: bool
+    ) -> Scores:
         log_probs = self.log_probs(features)
-        chosen = log_probs.flatten().index_select(0, which * log_probs.shape[1] + action)
+        chosen = log_probs.flatten().index_select(0, inverse * log_probs.shape[1] + action)
+        spread = -(log_probs.exp() * log_probs).sum(1).index_select(0, inverse) if entropy else None
         if mask is None:
-            return Scores(chosen, None)
-        legal = log_probs.index_select(1, self.tokens).index_select(0, which).masked_fill(~mask, -torch.inf)
+            return Scores(chosen, None, spread)
+        legal = log_probs.index_select(1, self.tokens).index_select(0, inverse).masked_fill(~mask, -torch.inf)
         if self._enders is not None:
             # The mask offers one token to end a move, but any white space does.
             ending = mask[:, self._end] & (self._ends_only or mask.sum(1) == 1)
-            any_ender = log_probs.index_select(1, self._enders).logsumexp(1).index_select(0, which)
+            any_ender = log_probs.index_select(1, self._enders).logsumexp(1).index_select(0, inverse)
             legal[:, self._end] = torch.where(ending, any_ender, legal[:, self._end])
-        return Scores(chosen, legal.logsumexp(1))
+        return Scores(chosen, legal.logsumexp(1), spread)
 
     def _logits(self, features: Tensor, tokens: Tensor | slice) -> Tensor:
         logits = self.model.logits(features, tokens)
         return logits if self.temperature in (0, 1) else logits / self.temperature
 
-    def _draw(self, log_probs: Tensor, uniform: Tensor, which: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def _draw(self, log_probs: Tensor, uniform: Tensor, inverse: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Invert the cumulative distribution, which is far quicker than `torch.multinomial`."""
-        row = torch.arange(len(uniform), device=uniform.device) if which is None else which
+        row = torch.arange(len(uniform), device=uniform.device) if inverse is None else inverse
         if self.temperature == 0:
             choice = log_probs.argmax(1).take(row)
         else:

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from torch import Tensor
 from transformers import GPT2Config, GPT2LMHeadModel, TokenizersBackend
 
 from llmenv.games.game import Game
-from llmenv.games.styles import Grid, Style
+from llmenv.games.styles import Grid, Listing, Style
 
 _END, _UNKNOWN = "<|end|>", "<|unknown|>"
 
@@ -21,7 +22,7 @@ def tiny_tokenizer(game: Game, style: Style) -> Any:
     if isinstance(style, Grid):
         words = "".join(sorted(set(game.notation(style.notation).words)))
         spare = re.sub("|".join(map(re.escape, names)), "", words) if names else words
-        letters = set(spare + "".join(style.symbols) + style.cue)
+        letters = set(spare + "".join(set(style.symbols) - set(names)) + style.cue)
     else:
         letters |= set(string.ascii_letters + string.digits + string.punctuation + " \n")
     tokens = dict.fromkeys([_END, _UNKNOWN, *names, *sorted(letters)])
@@ -32,11 +33,14 @@ def tiny_tokenizer(game: Game, style: Style) -> Any:
     return TokenizersBackend(tokenizer_object=backend, eos_token=_END, pad_token=_END, unk_token=_UNKNOWN)
 
 
-def tiny_model(tokenizer: Any, style: Style, *, layers: int, width: int, heads: int, context: int) -> Any:
+def tiny_model(
+    tokenizer: Any, style: Style, *, layers: int, width: int, heads: int, context: int, expansion: int = 4
+) -> Any:
     config = GPT2Config(
         vocab_size=len(tokenizer),
         n_positions=context,
         n_embd=width,
+        n_inner=expansion * width,
         n_layer=layers,
         n_head=heads,
         activation_function="relu",
@@ -48,9 +52,30 @@ def tiny_model(tokenizer: Any, style: Style, *, layers: int, width: int, heads: 
         pad_token_id=None,
     )
     model = GPT2LMHeadModel(config)
-    if isinstance(style, Grid) and style.names:
+    if (features := token_features(tokenizer, style)) is not None:
+        _sum_features(model.transformer.wte.weight, features)
+    elif isinstance(style, Grid) and style.names:
         _tie_cells_to_names(model, tokenizer, style.names)
     return model
+
+
+def token_features(tokenizer: Any, style: Style) -> Tensor | None:
+    """[V, F] Which features each token has, if the style names any and the tokenizer has a token for each name."""
+    ids = tokenizer.get_vocab()
+    if not isinstance(style, Listing) or not ids.keys() >= set(style.names):
+        return None
+    pairs = [(ids[name], feature) for name in style.names for feature in style.features(name)]
+    columns = {feature: column for column, feature in enumerate(dict.fromkeys(feature for _, feature in pairs))}
+    features = torch.zeros(len(tokenizer), len(columns))
+    features[[token for token, _ in pairs], [columns[feature] for _, feature in pairs]] = 1.0
+    return features
+
+
+@torch.no_grad()
+def _sum_features(embedding: Tensor, features: Tensor) -> None:
+    """Start each token as the sum of a random vector for each of its features, and its own."""
+    shared = torch.randn(features.shape[1], embedding.shape[1]) * embedding.std()
+    embedding.add_(features @ shared).div_((1 + features.sum(1, keepdim=True)).sqrt())
 
 
 @torch.no_grad()

@@ -5,9 +5,9 @@ import torch
 
 import llmenv
 from llmenv import InputError
+from llmenv.common.files.skips import Skips
 from llmenv.games import Games, Record, Starts
 from llmenv.games.connect4 import Connect4
-from llmenv.games.files.skips import Skips
 from llmenv.policies import GreedyPlayer, RandomLegal
 from tests.support.models import tokenizer
 

@@ -79,7 +79,7 @@ def test_finished_positions_in_a_file_are_left_out(tmp_path):
 
 def test_pools_can_be_joined_filtered_and_stripped_of_their_moves():
     joined = Starts.of(CHESS, [ENDGAME]) + Starts.random(CHESS, (3, 3), count=2)
-    bare = joined.forgetting(torch.tensor([False, True, False]))
+    bare = joined.without_history(torch.tensor([False, True, False]))
     assert [len(record.moves) for record in bare.records()] == [0, 0, 3]
     assert replayed(bare) == replayed(joined) == joined.state.fens()
     assert joined.where(joined.length > 0).records() == joined.records()[1:]

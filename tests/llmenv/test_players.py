@@ -1,8 +1,8 @@
 import pytest
 
 from llmenv.catalog import find_game
+from llmenv.common.errors import InputError
 from llmenv.games import Template
-from llmenv.games.errors import InputError
 from llmenv.players import find_player, game_of
 from llmenv.policies import GreedyPlayer
 from llmenv.policies.lm.loading import Card, Loaded, save_model

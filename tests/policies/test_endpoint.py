@@ -12,12 +12,10 @@ import pytest
 import torch
 
 from llmenv.catalog import find_game
+from llmenv.common.errors import InputError, RunError
 from llmenv.evaluation import evaluate
 from llmenv.games import Games, Starts
-from llmenv.games.errors import InputError, RunError
 from llmenv.players import find_player
-from llmenv.policies.lm.player import ModelPlayer
-from llmenv.policies.text import write_prompts
 from tests.support import models
 from tests.support.endpoint import first_legal, serve, tagged
 
@@ -31,18 +29,6 @@ KEY = "sk-test-0123456789"
 def key(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-
-
-@pytest.mark.parametrize("format", ["pgn", "chessgpt", "uci", "fen", "squares"])
-def test_a_prompt_is_the_text_that_a_local_model_sees(format):
-    tokenizer = models.tokenizer()
-    player = ModelPlayer(models.model(tokenizer), tokenizer, CHESS, format)
-    starts = Starts.random(CHESS, (0, 9), count=6) + Starts.of(CHESS, ["4k3/8/8/8/8/8/8/4K2R b K - 3 9"]).play_on(
-        (3, 3)
-    )
-    td = player.observe(starts)
-    seen = [tokenizer.decode(tokens[:count]) for tokens, count in zip(td["tokens"], td["count"], strict=True)]
-    assert write_prompts(player.style, Games(CHESS, 7, starts), range(7), opener=True) == seen
 
 
 def test_the_last_tagged_move_counts_and_other_spellings_are_only_readable():

@@ -4,9 +4,17 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from safetensors.torch import load_file
+
+from llmenv.training.builder import Extensions, build_trainer
+from llmenv.training.config.recipe import load_recipe
+from llmenv.training.learning import advantages
+from llmenv.training.learning.ppo import ppo_loss
+from llmenv.training.world import World
 
 ROOT = Path(__file__).resolve().parents[2]
 SMALL = {
@@ -30,6 +38,24 @@ SMALL = {
 }
 WINDOWS = {"ppo.baseline": "value", "ppo.steps": 5, "env.opponent": "random", "env.max_moves": 3}
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+
+
+def build(world=None, rewards=None, **changes):
+    config = load_recipe("quickstart", SMALL | changes)
+    return build_trainer(config, world or World("cpu"), Extensions(rewards=rewards or {}), ExitStack())[0]
+
+
+def collect(trainer, iteration=0):
+    """A trajectory with advantages."""
+    trajectory = trainer.collect(iteration)
+    advantages.estimate(trajectory, trainer.config.ppo)
+    return trajectory
+
+
+def accumulate(trainer, trajectory, share=slice(None)):
+    steps = trajectory.steps()
+    loss = partial(ppo_loss, trainer.config.ppo, trajectory, None)
+    return trainer.learner.accumulate(steps, trainer.ppo.sampling, steps.trees[share], loss)
 
 
 def flags(settings):

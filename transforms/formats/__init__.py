@@ -1,16 +1,23 @@
-"""Formats: a game's styles, in the tokens of one tokenizer."""
+"""Renderers: each of a game's styles as text, and as the tokens of one tokenizer."""
 
-from llmenv.games.errors import InputError
+from llmenv.common.errors import InputError
 from llmenv.games.game import Game
 from llmenv.games.games import Games
-from llmenv.games.styles import Grid, Style, Transcript
-from llmenv.transforms.formats.base import Format
-from llmenv.transforms.formats.grid import GridFormat
-from llmenv.transforms.formats.template import TemplateFormat
-from llmenv.transforms.formats.transcript import TranscriptFormat
+from llmenv.games.styles import Grid, Listing, Style, Template, Transcript
+from llmenv.transforms.formats.base import Format, Renderer
+from llmenv.transforms.formats.grid import GridRenderer, ListingRenderer
+from llmenv.transforms.formats.template import TemplateRenderer
+from llmenv.transforms.formats.transcript import TranscriptRenderer
 from llmenv.transforms.vocabulary import Tokenizer, vocabulary
 
-__all__ = ["Format", "find_style", "make_format"]
+__all__ = ["Format", "Renderer", "find_renderer", "find_style", "make_format"]
+
+_RENDERERS: dict[type, type[Renderer]] = {
+    Transcript: TranscriptRenderer,
+    Listing: ListingRenderer,
+    Grid: GridRenderer,
+    Template: TemplateRenderer,
+}
 
 
 def find_style(game: Game, style: str | Style | None) -> Style:
@@ -24,13 +31,13 @@ def find_style(game: Game, style: str | Style | None) -> Style:
     return game.formats[style]
 
 
+def find_renderer(game: Game, style: str | Style | None) -> Renderer:
+    style = find_style(game, style)
+    return next(renderer for kind, renderer in _RENDERERS.items() if isinstance(style, kind))(game, style)
+
+
 def make_format(
     games: Games, tokenizer: Tokenizer, style: str | Style | None = None, *, max_tokens: int | None = None
 ) -> Format:
     """The format for a style or its name. `max_tokens` limits a move; by default any spelling fits."""
-    style, words = find_style(games.game, style), vocabulary(tokenizer)
-    if isinstance(style, Transcript):
-        return TranscriptFormat(games, words, style, max_tokens)
-    if isinstance(style, Grid):
-        return GridFormat(games, words, style, max_tokens)
-    return TemplateFormat(games, words, style, max_tokens)
+    return find_renderer(games.game, style).tokenize(games, vocabulary(tokenizer), max_tokens)

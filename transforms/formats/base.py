@@ -1,20 +1,23 @@
-"""What every format provides."""
+"""A renderer owns a turn: it writes the prompt and reads the answer. A format is its view in tokens."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from llmenv.games.game import Game
 from llmenv.games.games import Games
 from llmenv.games.rows import Rows
-from llmenv.transforms.readers import Reader
+from llmenv.transforms.lexicon import lexicon
+from llmenv.transforms.readers import MarkerReader, Reader, WordReader
+from llmenv.transforms.vocabulary import Vocabulary
 
 
 class Format(ABC):
     """Writes prompts as tokens [R, width] and their count [R], and supplies the reader for the answers."""
 
-    games: Games
-    reader: Reader
     width: int
     """The most tokens in one edit."""
     longest_opening: int
@@ -22,6 +25,10 @@ class Format(ABC):
     grows = False
     """Whether a move extends the context, instead of starting a fresh one."""
     on_host = False
+
+    def __init__(self, games: Games, reader: Reader) -> None:
+        self.games = games
+        self.reader = reader
 
     @property
     def room(self) -> int:
@@ -38,6 +45,71 @@ class Format(ABC):
 
     def use_starts(self) -> None:  # noqa: B027
         """Catch up with a new pool in `games.starts`."""
+
+
+class Renderer(ABC):
+    """All that knows a style, for the env, evaluation, endpoints and play alike."""
+
+    lead = ""
+    """What a move starts with."""
+    opener = ""
+    closer = ""
+    """The markers around a move. With no closer, it ends at white space."""
+    reasoning = 0
+    """Tokens that may come before the opener. With none, a prompt ends with the opener."""
+    chat = False
+
+    def __init__(self, game: Game, style: Any) -> None:
+        self.game = game
+        self.style = style
+        self.notation = game.notation(style.notation)
+
+    @property
+    def name(self) -> str | None:
+        """The style's name, if it is one of the game's own."""
+        return next((name for name, style in self.game.formats.items() if style == self.style), None)
+
+    @abstractmethod
+    def prompts(self, games: Games, rows: Sequence[int]) -> list[str]:
+        """The text for each of `rows`, without the opener or a chat template."""
+
+    @abstractmethod
+    def tokenize(self, games: Games, vocabulary: Vocabulary, max_tokens: int | None = None) -> Format:
+        """The same prompts and answers as tensors of tokens."""
+
+    def find_answer(self, reply: str, opened: bool) -> tuple[str, bool] | None:
+        """The text after the opener, and whether the closer has ended it. None if the reply has no opener.
+
+        `opened` says that the prompt held the opener. Otherwise the last one that is closed counts.
+        """
+        if self.opener and not opened:
+            start = reply.rfind(self.opener, 0, max(0, reply.rfind(self.closer)))
+            if (start := reply.rfind(self.opener) if start < 0 else start) < 0:
+                return None
+            reply = reply[start + len(self.opener) :]
+        if not self.closer:
+            return reply, False
+        answer, closer, _ = reply.partition(self.closer)
+        return answer, bool(closer)
+
+    def read(self, reply: str, opened: bool) -> str | None:
+        """What a finished reply has where the move belongs, or None if a marker is missing."""
+        if (found := self.find_answer(reply, opened)) is None:
+            return None
+        answer, closed = found
+        if not self.closer:
+            return next(iter(answer.split()), "")
+        return answer.strip() if closed else None
+
+    def reader(self, games: Games, vocabulary: Vocabulary, max_tokens: int | None) -> Reader:
+        """`read`, a token at a time."""
+        words = lexicon(vocabulary, self.notation, self.lead, self.closer)
+        if not self.closer:
+            return WordReader(games, words, max_tokens)
+        opener = self.opener if self.reasoning else ""
+        return MarkerReader(
+            games, words, lambda text: self.find_answer(text, not opener), opener, self.reasoning, max_tokens
+        )
 
 
 def squeeze(tokens: Tensor, width: int) -> tuple[Tensor, Tensor]:

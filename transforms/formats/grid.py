@@ -1,29 +1,55 @@
 """The position as one symbol a cell, assembled on the device."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
 from llmenv.games.games import Games
 from llmenv.games.rows import Rows
-from llmenv.games.styles import Grid
-from llmenv.transforms.formats.base import Format, squeeze
-from llmenv.transforms.lexicon import lexicon
-from llmenv.transforms.readers import WordReader
+from llmenv.games.styles import Grid, Listing
+from llmenv.transforms.formats.base import Format, Renderer, squeeze
+from llmenv.transforms.readers import Reader
 from llmenv.transforms.vocabulary import Vocabulary, padded
 
 
+class GridRenderer(Renderer):
+    style: Grid
+
+    def prompts(self, games: Games, rows: Sequence[int]) -> list[str]:
+        cells = self.cells(games, games.rows(torch.ones_like(games.cut))).tolist()
+        return ["".join(self.style.symbols[cell] for cell in cells[row]) + self.style.cue for row in rows]
+
+    def tokenize(self, games: Games, vocabulary: Vocabulary, max_tokens: int | None = None) -> Format:
+        return GridFormat(games, self.reader(games, vocabulary, max_tokens), self)
+
+    def cells(self, games: Games, rows: Rows) -> Tensor:
+        """[R, N] Indices into the style's symbols."""
+        return games.game.cells(games.states(rows))
+
+
+class ListingRenderer(GridRenderer):
+    style: Listing
+
+    def cells(self, games: Games, rows: Rows) -> Tensor:
+        return self.style.items(games.states(rows), rows.take(games.recent()))
+
+
 class GridFormat(Format):
-    def __init__(self, games: Games, vocabulary: Vocabulary, style: Grid, max_tokens: int | None) -> None:
-        self.games, device = games, games.device
-        self.reader = WordReader(games, lexicon(vocabulary, games.game.notation(style.notation), ""), max_tokens)
+    def __init__(self, games: Games, reader: Reader, renderer: GridRenderer) -> None:
+        super().__init__(games, reader)
+        self.cells = renderer.cells
+        style = renderer.style
+        vocabulary = reader.lexicon.vocabulary
+        device = games.device
         self._symbols = padded(vocabulary.encode(style.symbols)).to(device)
         self._head = torch.tensor([vocabulary.bos], dtype=torch.int32).to(device)
         self._cue = padded(vocabulary.encode([style.cue])).to(device)
-        cells = games.game.cells(games.state).shape[1]
+        cells = self.cells(games, games.rows(torch.ones_like(games.cut))).shape[1]
         self.width = self.longest_opening = len(vocabulary.bos) + cells * self._symbols.shape[1] + self._cue.shape[1]
 
     def opening(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        cells = embedding(self.games.game.cells(self.games.states(rows)), self._symbols).flatten(1)
+        cells = embedding(self.cells(self.games, rows), self._symbols).flatten(1)
         parts = [self._head.expand(len(cells), -1), cells, self._cue.expand(len(cells), -1)]
         return squeeze(torch.cat(parts, 1), self.width)

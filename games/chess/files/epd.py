@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 
 import chess
 
+from llmenv.common.errors import InputError
+from llmenv.common.files.text import MAX_RECORD, TOO_LONG
 from llmenv.games.chess.fen import parse_fen
-from llmenv.games.errors import InputError
-from llmenv.games.files.text import MAX_RECORD, TOO_LONG
 
 _POSITION = re.compile(r"[^\s;,]+(?:\s+[^\s;,]+){0,3}(?:\s+-?\d+(?![^\s;,])){0,2}")
 _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')

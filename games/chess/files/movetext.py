@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 import chess
 
+from llmenv.common.errors import InputError
+from llmenv.common.quoting import quote
 from llmenv.games.chess.spelling import plain
-from llmenv.games.errors import InputError
-from llmenv.games.quoting import quote
 
 _NUMBER = re.compile(r"^\d*\.+|^\d+$")
 _ANNOTATION = re.compile(r"(?:e\.?p\.?)?[-+#=/!?±∓⩲⩱∞□,]*$")

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 
 import chess
 
+from llmenv.common.errors import InputError
+from llmenv.common.files.text import MAX_RECORD, TOO_LONG
+from llmenv.common.quoting import quote
 from llmenv.games.chess.fen import parse_fen
 from llmenv.games.chess.files.movetext import play
 from llmenv.games.chess.spelling import plain
-from llmenv.games.errors import InputError
-from llmenv.games.files.text import MAX_RECORD, TOO_LONG
-from llmenv.games.quoting import quote
 from llmenv.games.record import Record
 
 MAX_NESTING = 100
@@ -38,7 +38,7 @@ _TOKEN = re.compile(
 
 
 @dataclass(frozen=True)
-class Game:
+class PgnGame:
     """A game of standard chess whose moves are all legal."""
 
     moves: list[chess.Move]
@@ -75,7 +75,7 @@ def resembles_pgn(line: str) -> bool:
     return bool(_TAG_START.match(line) or _FIRST_MOVE.match(line))
 
 
-def parse_game(line: int, draft: Draft) -> Game:
+def parse_game(line: int, draft: Draft) -> PgnGame:
     """Play a scanned game through, or raise `InputError` with the cause."""
     tags = {name.lower(): value.strip() for name, value in draft.headers.items()}
     if tags.get("variant", "").lower() not in _STANDARD:
@@ -89,10 +89,10 @@ def parse_game(line: int, draft: Draft) -> Game:
     moves = play(board, draft.words)
     if not tags and not moves:
         raise InputError("the text belongs to no game")
-    return Game(moves, draft.headers, None if start == chess.STARTING_FEN else start, line)
+    return PgnGame(moves, draft.headers, None if start == chess.STARTING_FEN else start, line)
 
 
-def parse_movetext(text: str) -> Game:
+def parse_movetext(text: str) -> PgnGame:
     """The one game in a short text, such as a table's cell."""
     drafts = list(scan_games(enumerate(plain(text).splitlines(), 1)))
     if len(drafts) != 1:

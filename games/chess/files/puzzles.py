@@ -1,50 +1,17 @@
 """Puzzles, from a row of the Lichess database or a line of an EPD test suite."""
 
 import re
-from dataclasses import dataclass
 
 import chess
 
+from llmenv.common.errors import InputError
+from llmenv.common.files.tables import Row, cell
+from llmenv.common.quoting import quote
 from llmenv.games.chess.fen import parse_fen
 from llmenv.games.chess.files.epd import parse_epd
 from llmenv.games.chess.files.movetext import parse_move, play
-from llmenv.games.errors import InputError
-from llmenv.games.files.tables import Row, cell
-from llmenv.games.quoting import quote
+from llmenv.games.puzzle import Puzzle
 from llmenv.games.record import Record
-
-
-@dataclass(frozen=True)
-class Puzzle:
-    """A position with the solver to move. It has a `solution`, or else `best` or `avoid` moves, in UCI."""
-
-    id: str
-    position: Record
-    solution: tuple[str, ...] = ()
-    """The whole line: the solver's move, the opponent's reply, and so on."""
-    best: frozenset[str] = frozenset()
-    """The moves of which any one solves it."""
-    avoid: frozenset[str] = frozenset()
-    """The moves that fail it."""
-    rating: int | None = None
-    themes: tuple[str, ...] = ()
-
-    def follow(self, position: Record, move: str) -> Record | bool:
-        """After the solver's legal `move` in `position`: solved, failed, or the next position to solve.
-
-        Any mate solves a puzzle, unless it is listed as a move to avoid.
-        """
-        board = parse_fen(position.start or chess.STARTING_FEN)
-        for each in (*position.moves, move):
-            board.push(chess.Move.from_uci(each))
-        if move in self.avoid or board.is_checkmate():
-            return move not in self.avoid
-        if not self.solution:
-            return move in self.best or not self.best
-        wanted, *rest = self.solution[len(position.moves) - len(self.position.moves) :]
-        if move != wanted or len(rest) < 2:
-            return move == wanted
-        return Record(position.start, (*position.moves, move, rest[0]))
 
 
 def parse_lichess_puzzle(line: int, row: Row) -> Puzzle:

@@ -4,14 +4,15 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
+from llmenv.common.errors import InputError
+from llmenv.common.files.skips import Skips, parse_each
+from llmenv.common.files.tables import Row, TextTable, cell, column_key, open_table
+from llmenv.common.files.text import HEAD_LINES, FilePath, Text, open_text
 from llmenv.games.chess.fen import resembles_fen
 from llmenv.games.chess.files.epd import parse_epd, position_lines, unquote
-from llmenv.games.chess.files.pgn import Game, parse_game, parse_movetext, resembles_pgn, scan_games
-from llmenv.games.chess.files.puzzles import Puzzle, parse_epd_puzzle, parse_lichess_puzzle
-from llmenv.games.errors import InputError
-from llmenv.games.files.skips import Skips, parse_each
-from llmenv.games.files.tables import Row, Table, cell, column_key, open_table
-from llmenv.games.files.text import HEAD_LINES, FilePath, Text, open_text
+from llmenv.games.chess.files.pgn import PgnGame, parse_game, parse_movetext, resembles_pgn, scan_games
+from llmenv.games.chess.files.puzzles import parse_epd_puzzle, parse_lichess_puzzle
+from llmenv.games.puzzle import Puzzle
 from llmenv.games.record import Record
 
 _LICHESS_COLUMNS = [
@@ -28,7 +29,7 @@ _POSITION_COLUMNS = ("fen", "epd", "pgn", "moves")
 _UCI_LINE = re.compile(r"[a-h][1-8][a-h][1-8][qrbn]?\s+[a-h][1-8]")
 
 
-def read_games(path: FilePath, *, strict: bool = False, skips: Skips | None = None) -> Iterator[Game]:
+def read_games(path: FilePath, *, strict: bool = False, skips: Skips | None = None) -> Iterator[PgnGame]:
     """Stream the games of a PGN file.
 
     A bad game or a chess variant is counted in `skips`, or else told of in one warning; with `strict` it
@@ -82,11 +83,11 @@ def _first_line(text: Text) -> int | None:
     return next(starts, None)
 
 
-def _games(text: Text, start: int, skips: Skips | None) -> Iterator[Game]:
+def _games(text: Text, start: int, skips: Skips | None) -> Iterator[PgnGame]:
     return parse_each(text.name, scan_games(text.lines(start)), parse_game, skips, "game")
 
 
-def _table(text: Text, start: int | None) -> Table | None:
+def _table(text: Text, start: int | None) -> TextTable | None:
     if start is not None:
         # A table cannot start below the first record: a comment further down may resemble a header.
         end = start if resembles_pgn(text.head[start]) else start + 1
@@ -110,7 +111,7 @@ def _name_columns(cells: list[str]) -> list[str] | None:
     return None
 
 
-def _table_records(text: Text, table: Table, skips: Skips | None) -> Iterator[Record]:
+def _table_records(text: Text, table: TextTable, skips: Skips | None) -> Iterator[Record]:
     keys = set(map(column_key, table.columns))
     # An opening table may also list the FEN that its moves lead to.
     opening = "eco" in keys

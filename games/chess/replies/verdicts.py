@@ -6,8 +6,8 @@ from typing import Literal
 
 import chess
 
+from llmenv.common.quoting import quote
 from llmenv.games.chess.spelling import Castling, Spelled, parse_spelling
-from llmenv.games.quoting import quote
 
 
 class Reason(StrEnum):

@@ -1,8 +1,8 @@
 import chess
 import pytest
 
+from llmenv.common.errors import InputError
 from llmenv.games.chess.fen import parse_fen
-from llmenv.games.errors import InputError
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,9 @@ import chess
 import chess.engine
 import pytest
 
-from llmenv.playing.uci import UciEngine
-from llmenv.playing.uci_commands import read_go
+from llmenv.games.chess.uci.commands import read_go
+from llmenv.games.chess.uci.server import UciEngine
+from llmenv.playing.searcher import Searcher
 from tests.support import models
 from tests.support.jupyter import child_environment
 
@@ -50,7 +51,7 @@ def sharp_move(board, rng):
 
 def converse(player, *lines):
     out = io.StringIO()
-    UciEngine(player, out, format=None, temperature=1.0, seed=0).serve(lines)
+    UciEngine(lambda: Searcher(player, None, 1.0, 0), out, temperature=1.0, seed=0).serve(lines)
     return out.getvalue().splitlines()
 
 
@@ -114,7 +115,9 @@ def test_a_player_that_hangs_is_answered_for(lines):
                 answered.set()
 
     out = Out()
-    engine = UciEngine(lambda games, mask: answered.wait(60) and 0, out, format=None, temperature=1.0, seed=0)
+    engine = UciEngine(
+        lambda: Searcher(lambda games, mask: answered.wait(60) and 0, None, 1.0, 0), out, temperature=1.0, seed=0
+    )
     engine.serve(lines)
     note, answer = out.getvalue().splitlines()
     assert "time ran out" in note and chess.Move.from_uci(answer.split()[1]) in chess.Board().legal_moves
@@ -135,7 +138,7 @@ def test_the_clock_limits_a_search(words, seconds):
 
 
 def test_the_handshake_needs_no_torch():
-    code = "import sys, llmenv.cli.uci, llmenv.playing.uci; sys.exit('torch' in sys.modules)"
+    code = "import sys, llmenv.cli.uci, llmenv.games.chess.uci.server; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], env=child_environment()).returncode == 0
 
 

@@ -15,10 +15,9 @@ def _half_taught(format, kind):
     lm = models.model(tokenizer)
     player = ModelPlayer(lm, tokenizer, game, format)
     starts = Starts.random(game, (0, 3), count=12)
-    td, lexicon = player.observe(starts), player.env.format.reader.lexicon
+    prompts, lexicon = player.prompts(starts), player.generator.lexicon
     optimizer, legal = torch.optim.Adam(lm.parameters(), 0.01), game.list_moves(starts.state, player.style.notation)
     for step in range(60):
-        prompts = [tokens[:count].tolist() for tokens, count in zip(td["tokens"], td["count"], strict=True)]
         words = [
             lexicon.lead + moves[(step + 7 * row) % len(moves)] + lexicon.closer for row, moves in enumerate(legal)
         ]

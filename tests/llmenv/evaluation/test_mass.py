@@ -4,7 +4,6 @@ import torch
 
 from llmenv.catalog import find_game
 from llmenv.evaluation import evaluate
-from llmenv.evaluation.mass import legal_mass
 from llmenv.games import Starts, Template
 from llmenv.policies.lm.player import ModelPlayer
 from tests.support import models
@@ -36,7 +35,7 @@ def plain_mass(lm, tokenizer, fen, closer, temperature):
 def test_the_mass_is_the_sum_over_plain_passes(kind, architecture, closer, temperature):
     tokenizer, style = models.tokenizer(kind), Template("{position}:", " {move}" + closer)
     lm = models.model(tokenizer, architecture)
-    found = legal_mass(ModelPlayer(lm, tokenizer, CHESS, style, temperature=temperature), Starts.of(CHESS, FENS))
+    found = ModelPlayer(lm, tokenizer, CHESS, style, temperature=temperature).legal_mass(Starts.of(CHESS, FENS))
     assert found == pytest.approx(
         [plain_mass(lm, tokenizer, fen, closer, temperature) for fen in FENS], rel=1e-3, abs=0
     )

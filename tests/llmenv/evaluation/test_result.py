@@ -3,8 +3,8 @@ from html.parser import HTMLParser
 import chess
 import pytest
 
+from llmenv.common.errors import InputError
 from llmenv.evaluation import compare, evaluate
-from llmenv.games.errors import InputError
 from tests.support.endpoint import serve
 
 MARKUP = "<script>alert(1)</script>[red]\x1b[2J$\\frac$"

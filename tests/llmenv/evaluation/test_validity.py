@@ -6,10 +6,10 @@ import torch
 
 import llmenv
 from llmenv.catalog import find_game
+from llmenv.common.errors import InputError
 from llmenv.evaluation import evaluate
 from llmenv.games import Starts
 from llmenv.games.chess.replies import judge_move
-from llmenv.games.errors import InputError
 from llmenv.policies.lm.player import ModelPlayer
 from tests.support import models
 

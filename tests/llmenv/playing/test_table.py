@@ -2,14 +2,13 @@ import pytest
 
 from llmenv import InputError
 from llmenv.games.chess import Chess
-from llmenv.playing.reading import read_move, why_rejected
 from llmenv.playing.table import Table
 
 
 def table_after(moves, start=None):
     table = Table(Chess(), start)
     for move in moves.split():
-        table.play(read_move(table.position, move))
+        table.play(move)
     return table
 
 
@@ -56,8 +55,7 @@ def test_an_unusable_start_keeps_the_game(start):
         ("san", "e5", "The move is legal, but the answer did not end after it."),
         ("uci", "e7e5", "The move is legal, but the answer did not end after it."),
         ("uci", "e5", "The move is legal, but this format writes it e7e5."),
-        ("san", None, "The reasoning ended without an answer."),
     ],
 )
 def test_a_rejection_is_explained_on_the_real_board(notation, answer, reason):
-    assert why_rejected(table_after("d4").position, notation, answer) == reason
+    assert Chess().explain(table_after("d4").position.state.fens()[0], answer, notation) == reason

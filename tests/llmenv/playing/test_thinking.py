@@ -2,17 +2,14 @@ import pytest
 import torch
 
 from llmenv import Template
-from llmenv.evaluation.mass import legal_mass
 from llmenv.games.chess import Chess
 from llmenv.games.game import NO_MOVE
-from llmenv.playing.answers import Answers
-from llmenv.playing.reading import legal_codes
 from llmenv.playing.seats import load_player
 from llmenv.playing.table import ONE_ROW, Table
-from llmenv.playing.thinking import think
 from llmenv.policies import ModelPlayer
 from llmenv.policies.lm.loading import Card, Loaded, save_model
-from tests.support import models
+from llmenv.policies.lm.thought import ThoughtRecorder
+from tests.support import envs, models
 
 MATE_IN_ONE = "7k/8/6K1/8/8/8/8/R7 w - - 0 1"
 TAGGED = Template("{position}", answer="<a>{move}</a>")
@@ -23,6 +20,13 @@ def player_of(format, kind="characters", **options):
     return ModelPlayer(models.model(tokenizer), tokenizer, Chess(), format, **options)
 
 
+def think(player, games):
+    thoughts = []
+    with player.configured(on_thought=thoughts.append):
+        player(games, ONE_ROW)
+    return thoughts[-1]
+
+
 def chosen(attempt):
     return [option for step in attempt.steps for option in step if option.chosen]
 
@@ -30,7 +34,7 @@ def chosen(attempt):
 @pytest.mark.parametrize(("format", "kind"), [("pgn", "bpe"), ("squares", "characters"), (TAGGED, "sentencepiece")])
 def test_watching_changes_nothing_about_the_move(format, kind):
     player, games = player_of(format, kind, legal_only=True), Table(Chess(), seed=0).games()
-    *_, thought = think(player, games)
+    thought = think(player, games)
     assert thought.move == player(games, ONE_ROW)
     (attempt,) = thought.attempts
     assert all(option.legal for option in chosen(attempt)) and len(chosen(attempt)) == len(attempt.steps)
@@ -38,7 +42,7 @@ def test_watching_changes_nothing_about_the_move(format, kind):
 
 def test_probabilities_are_those_of_a_plain_forward_pass():
     player = player_of("pgn", legal_only=True, temperature=0.7)
-    *_, thought = think(player, Table(Chess(), seed=0).games())
+    thought = think(player, Table(Chess(), seed=0).games())
     options = chosen(thought.attempts[0])
     tokens = player.tokenizer.convert_tokens_to_ids([*thought.prompt, *(option.text for option in options)])
     with torch.no_grad():
@@ -52,25 +56,25 @@ def test_probabilities_are_those_of_a_plain_forward_pass():
 def test_the_likeliest_moves_add_up_to_the_legal_mass(slow):
     player, table = player_of("pgn", "bpe", legal_only=True), Table(Chess(), MATE_IN_ONE, seed=0)
     player.model.slow = slow
-    *_, thought = think(player, table.games())
+    thought = think(player, table.games())
     probabilities = [each.probability for each in thought.candidates]
     assert sorted(each.move for each in thought.candidates) == sorted(table.position.state.legal_moves()[0])
     assert probabilities == sorted(probabilities, reverse=True)
-    assert sum(probabilities) == pytest.approx(legal_mass(player, table.position)[0], rel=1e-3)
+    assert sum(probabilities) == pytest.approx(player.legal_mass(table.position)[0], rel=1e-3)
 
 
 def test_a_model_that_runs_out_of_attempts_is_held_to_legal_tokens():
     player, table = player_of("pgn"), Table(Chess(), seed=0)
-    *_, thought = think(player, table.games())
+    thought = think(player, table.games())
     *rejected, last = thought.attempts
     assert len(rejected) == 5 and all(each.rejection and not chosen(each)[-1].legal for each in rejected)
-    assert last.legal_only and not last.rejection and thought.move in legal_codes(table.position)
+    assert last.legal_only and not last.rejection and thought.move in Chess().all_legal(table.position.state)
     assert not player.legal_only
 
 
 def test_reasoning_that_never_answers_resigns():
     player = player_of(Template("{position}", answer="<a>{move}</a>", reasoning=3), attempts=1)
-    *_, thought = think(player, Table(Chess(), seed=0).games())
+    thought = think(player, Table(Chess(), seed=0).games())
     assert thought.move == NO_MOVE and "without an answer" in thought.attempts[-1].rejection
     assert {option.legal for option in chosen(thought.attempts[0])} == {None}
 
@@ -84,19 +88,18 @@ def test_reasoning_that_never_answers_resigns():
 )
 def test_tokens_are_marked_legal_exactly_when_the_env_accepts_the_move(format, texts):
     player, position = player_of(format), Table(Chess(), MATE_IN_ONE).position
-    answers, accepted = Answers(position, player.env.format.reader.lexicon, player.style.notation), []
+    answers, accepted = ThoughtRecorder(position, player.renderer, player.generator, print), []
     for text in texts:
-        td, tokens = player.observe(position), player.tokenizer.convert_tokens_to_ids(list(text))
-        for token in tokens:
-            td = player.env.step_mdp(player.env.step(td.set("action", torch.tensor([token]))))
-        accepted.append(bool(td["moved"]))
+        env = envs.Table(envs.make(format=format, positions=[MATE_IN_ONE]))
+        tokens = player.tokenizer.convert_tokens_to_ids(list(text))
+        accepted.append(bool(env.type(text)["moved"]))
         assert all(answers.allows(text[:n], token) for n, token in enumerate(tokens)) == accepted[-1], text
     assert set(accepted) == {True, False}
 
 
 def test_the_value_comes_from_the_saved_value_head(tmp_path):
     player, games = player_of("squares", legal_only=True), Table(Chess(), seed=0).games()
-    assert next(think(player, games)).value is None
+    assert think(player, games).value is None
     head = {"weight": torch.ones(1, 32), "bias": torch.tensor([0.5])}  # Normalised features add up to 0.
     save_model(tmp_path, Loaded(player.model.lm, player.tokenizer, Card("chess", "squares"), head))
-    assert next(think(load_player(Chess(), tmp_path), games)).value == pytest.approx(0.5, abs=1e-4)
+    assert think(load_player(Chess(), tmp_path), games).value == pytest.approx(0.5, abs=1e-4)

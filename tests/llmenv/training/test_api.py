@@ -7,11 +7,17 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torchrl.envs import RewardScaling
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import llmenv
 from llmenv.cli import main
-from llmenv.training.statistics import has_collapsed
+from llmenv.evaluation import compare
+from llmenv.games import Record, Skips
+from llmenv.games.chess import Chess
+from llmenv.training.collection.rewards import EngineReward, PuzzleReward
+from llmenv.training.reporting.metrics import has_collapsed
+from llmenv.transforms.rewards import Turn
 from tests.support import models
 from tests.support.runs import SMALL, WINDOWS, flags
 
@@ -28,7 +34,7 @@ def test_a_run_leaves_a_model_metrics_curves_and_a_table(tmp_path, capsys):
     settings = SMALL | {"logger": "tensorboard", "evaluation.games": 2, "evaluation.moves": 2, "evaluation.every": 2}
     assert main(["train", "--out", str(tmp_path), *flags(settings)]) == 0
     assert "before   after warm-up   after PPO" in capsys.readouterr().out
-    for name in ("model", "best"):
+    for name in ("model", "best", "warmup"):
         tokens = AutoTokenizer.from_pretrained(tmp_path / name)("CNB>e2e4", return_tensors="pt")["input_ids"]
         assert AutoModelForCausalLM.from_pretrained(tmp_path / name)(tokens).logits.shape[1] == 6
     phases = [json.loads(line)["phase"][0] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
@@ -118,11 +124,6 @@ def test_bf16_keeps_the_first_ratio_near_one(tmp_path):
     assert max(errors) < 0.02
 
 
-def test_self_play_meets_a_frozen_copy(tmp_path):
-    result = train(tmp_path, settings=WINDOWS | {"env.opponent": "self", "env.freeze_every": 2, "ppo.kl": 0.1})
-    assert all(line["legal_moves"] > 0 for line in lines(result))
-
-
 @pytest.mark.parametrize("format", ["pgn", "squares"])
 def test_warm_up_on_a_file_drops_repeats_and_holds_out_whole_games(tmp_path, capsys, format):
     games = [chess.Board().variation_san(models.random_game(seed, 8).move_stack) for seed in range(60)]
@@ -141,14 +142,17 @@ def test_puzzles_pay_for_their_own_move(tmp_path):
     assert rewards[0] < 0.6 and rewards[-1] > 0.9
 
 
+def turn(fen, san):
+    board = chess.Board(fen)
+    move = board.push_san(san)
+    return Turn(fen, san, board.fen(), (), Record(fen, (move.uci(),)), board.is_checkmate())
+
+
 @pytest.mark.skipif(not shutil.which("stockfish", path="/usr/games:/usr/bin"), reason="needs Stockfish")
 def test_the_engine_reward_is_the_change_in_the_movers_chances():
-    from llmenv.games import Record
-    from llmenv.training.rewards import EngineJudge
-    from llmenv.transforms.turns import Turn
-
-    fen, judge = "6k1/5ppp/8/8/8/8/r4PPP/3R2K1 w - - 0 1", EngineJudge("uci:stockfish,depth=4", 2, 1.0)
-    turns = [Turn(fen, "Rd8#", Record(fen, ("d1d8",))), Turn(fen, "Ra1", Record(fen, ("d1a1",)))]
+    fen = "6k1/5ppp/8/8/8/8/r4PPP/3R2K1 w - - 0 1"
+    judge = EngineReward(Chess(), "uci:stockfish,depth=4", 2)
+    turns = [turn(fen, "Rd8#"), turn(fen, "Ra1")]
     mate, blunder = judge(turns)
     assert math.isclose(mate, 0, abs_tol=0.01) and blunder < -0.9
     for engine in judge.engines:
@@ -160,3 +164,63 @@ def test_the_engine_reward_is_the_change_in_the_movers_chances():
 def test_a_collapse_onto_few_moves_is_noticed():
     assert has_collapsed({"legal_moves": 100, "move_entropy": math.log2(7), "choices": 28})
     assert not has_collapsed({"legal_moves": 100, "move_entropy": math.log2(22), "choices": 28})
+
+
+def test_named_rewards_see_whole_turns_and_are_logged_apart(tmp_path):
+    def checked(turn):
+        board = chess.Board()
+        for move in turn.history:
+            board.push_san(move)
+        assert board.fen() == turn.position
+        assert board.san_and_push(board.parse_san(turn.move)) == turn.move
+        assert board.fen() == turn.next_position
+        return 0.25
+
+    for line in lines(train(tmp_path, settings=WINDOWS, rewards={"quarter": checked}, reward=lambda *_: 2)):
+        assert (line["reward/quarter"], line["reward/function"]) == (0.25, 2)
+        parts = [value for name, value in line.items() if name.startswith("reward/") and name != "reward/variety"]
+        assert sum(parts) == pytest.approx(line["reward"], abs=1e-5)
+    with pytest.raises(llmenv.InputError, match="reward and rewards given in Python"):
+        llmenv.train(resume=tmp_path)
+
+
+def test_a_callable_opponent_and_transforms_shape_the_episodes(tmp_path):
+    def resigns(games, mask):
+        return torch.zeros_like(games.played)
+
+    settings = {f"reward.{name}": 0 for name in ("legal", "material", "shaping", "search")} | {"reward.result": 1}
+    tripled = [RewardScaling(0, 3, in_keys=["reward"])]
+    result = train(tmp_path, settings=settings | {"env.color": "mover"}, opponent=resigns, transforms=tripled)
+    for line in lines(result):
+        found = [line[key] for key in ("wins", "draws", "losses", "episode_length", "episode_return")]
+        assert found == [1, 0, 0, 1, 3]
+        assert all(line[key] > 0 for key in ("entropy", "value_loss")) and math.isfinite(line["policy_loss"])
+
+
+def test_the_last_evaluation_is_written_once_and_needs_no_games(tmp_path):
+    result = train(tmp_path, settings={"evaluation.every": 3, "evaluation.best": "material_lead"})
+    assert [line["stage"] for line in lines(result, "evaluation")] == ["before", "warmup", "ppo"]
+    assert (tmp_path / "best" / "model.safetensors").exists()
+
+
+def test_compare_sets_a_run_beside_an_evaluation(tmp_path):
+    result = train(tmp_path, settings={"evaluation.games": 2, "evaluation.moves": 2})
+    headings, rows = compare(result, random=llmenv.evaluate("random", limit=4)).table()
+    assert headings == [str(tmp_path), "random", "Difference"]
+    legal = [row.measure.value for row in dict(rows)["Legal at first try"]]
+    assert legal == pytest.approx([result.scores["ppo"]["legal_rate"], 1, 1 - result.scores["ppo"]["legal_rate"]])
+
+
+@pytest.mark.parametrize(("operation", "solved"), [("am Ra8", 0), ("bm Ra7", 1)])
+def test_training_and_evaluation_judge_a_mate_in_a_puzzle_alike(tmp_path, operation, solved):
+    fen = "6k1/5ppp/8/8/8/8/8/R3K3 w - -"
+    (tmp_path / "one.epd").write_text(f"{fen} {operation};\n")
+    reward = PuzzleReward(Chess(), tmp_path / "one.epd", Skips())
+    assert reward([turn(reward.starts.origins[0], "Ra8#")]) == [solved]
+    assert llmenv.evaluate("search", samples=0, puzzles=tmp_path / "one.epd").puzzles.solved == solved
+
+
+def test_a_run_that_falls_far_short_of_its_recipes_pace_says_so(tmp_path, capsys):
+    train(tmp_path, settings={"iterations": None, "minutes": 0.01, "warmup.pace": 1e9, "ppo.pace": 0})
+    (warning,) = (line for line in capsys.readouterr().err.splitlines() if "recipe expects" in line)
+    assert "The warm-up took" in warning

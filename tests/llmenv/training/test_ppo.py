@@ -1,26 +1,31 @@
-from contextlib import ExitStack
+import math
 
 import pytest
 import torch
 from tensordict import TensorDict
+from torchrl.objectives import ClipPPOLoss
 
-from llmenv.training import advantages
-from llmenv.training.cluster import Cluster
-from llmenv.training.parts import Parts
-from llmenv.training.recipe import load_recipe
-from llmenv.training.settings import PPO
+from llmenv.policies.lm.scoring import Scored
+from llmenv.training.collection.trajectory import Trajectory
+from llmenv.training.config.settings import PPOConfig
+from llmenv.training.learning import advantages
+from llmenv.training.learning.ppo import ppo_loss
 from tests.support import models
 from tests.support.oracle import contexts_of, plain_log_probs
-from tests.support.runs import SMALL, WINDOWS
+from tests.support.runs import WINDOWS, accumulate, build, collect
 
 
-def build(**changes):
-    return Parts(load_recipe("quickstart", SMALL | changes), Cluster("cpu"), None, None, ExitStack())
+def score(trainer, trajectory, **options):
+    steps = trajectory.steps()
+    return steps.score(trainer.ppo.sampling, steps.trees, **options)
 
 
-def score(parts, batch, **options):
-    steps = batch.steps
-    return steps.score(parts.model, parts.update.sampling, range(len(steps.forest.trees)), **options)
+def watch(trainer):
+    """A list that fills with what the policy sees and does."""
+    policy, seen = trainer.collector.policy, []
+    act = policy.act
+    policy.act = lambda td, edits: seen.append(act(td, edits).copy()) or td
+    return seen
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "qwen3"])
@@ -28,110 +33,148 @@ def score(parts, batch, **options):
 def test_the_first_ratio_is_one_in_every_iteration(tmp_path, architecture, legal_only, on_illegal):
     changes = {"model.name": models.save_model(tmp_path, "bpe", architecture), "prompt.format": "pgn"}
     changes |= {"env.legal_only": legal_only, "env.on_illegal": on_illegal, "ppo.temperature": 0.8}
-    parts = build(**WINDOWS | changes | {"ppo.envs": 4})
-    observations, flags = [], set()
-    parts.policy.register_forward_hook(lambda _, __, td: observations.append(td.copy()))
+    trainer = build(**WINDOWS | changes | {"ppo.envs": 4, "ppo.steps": 7, "positions.refresh": 50})
+    seen, flags = watch(trainer), set()
     for number in range(5):
-        batch = parts.rollouts.window(7, budget=512)
-        contexts = [row[-7:] for row in contexts_of(torch.stack(observations, 1))]
-        expected = plain_log_probs(parts.model.lm, parts.env, batch.data, 0.8, legal_only, contexts)
-        scored = score(parts, batch)
-        assert len(scored.index) == batch.data.numel()
-        for old in (batch.data["action_log_prob"], expected):
+        trajectory = collect(trainer, number)
+        contexts = [row[-7:] for row in contexts_of(torch.stack(seen, 1))]
+        lm, env = trainer.learner.actor.lm, trainer.collector.env
+        expected = plain_log_probs(lm, env, torch.stack(seen[-7:], 1), 0.8, legal_only, contexts)
+        scored = score(trainer, trajectory)
+        assert len(scored.index) == trajectory.numel()
+        for old in (trajectory.log_prob, expected):
             assert ((scored.log_prob - old.flatten()[scored.index]).exp() - 1).abs().max() < 1e-4
-        advantages.estimate(batch.data, parts.settings.ppo)
-        metrics = parts.update(batch, lr=1e-2, seed=number)
+        metrics = trainer.ppo.update(trajectory, lr=1e-2, seed=number)
         assert metrics["first_ratio_error"] < 1e-4 and metrics["grad_norm"] > 0
-        flags |= {key for key in ("done", "illegal", "moved") if batch.data["next", key].any()}
+        flags |= {key for key in ("done", "illegal", "moved") if getattr(trajectory, key).any()}
     assert flags >= {"done", "moved" if legal_only else "illegal"}
 
 
 def test_a_truncated_game_is_bootstrapped_from_its_last_observation():
-    parts = build(**WINDOWS | {"env.max_moves": 1})
-    torch.nn.init.normal_(parts.model.value_head.weight)
-    data = parts.rollouts.window(3, budget=512).data
-    assert data["next", "done"][:, 2].all()
-    hidden = parts.model.lm.transformer(data["next", "tokens"][:, 2].long()).last_hidden_state[:, -1]
-    torch.testing.assert_close(data["next", "state_value"][:, 2, 0], parts.model.value(hidden), atol=1e-4, rtol=1e-4)
+    trainer = build(**WINDOWS | {"env.max_moves": 1, "ppo.steps": 3})
+    model, env = trainer.learner.actor, trainer.collector.env
+    torch.nn.init.normal_(model.value_head.weight)
+    outputs, step = [], env.step
+    env.step = lambda td: outputs.append(step(td)["next"].clone()) or td
+    trajectory = trainer.collect(0)
+    assert trajectory.done[:, 2].all()
+    hidden = model.lm.transformer(outputs[2]["tokens"].long()).last_hidden_state[:, -1]
+    torch.testing.assert_close(trajectory.next_value[:, 2], model.value(hidden), atol=1e-4, rtol=1e-4)
 
 
-def steps(reward, moved, value=None, done=None):
-    def column(values, dtype=torch.float32):
-        return torch.tensor(values, dtype=dtype)[..., None]
-
-    value = torch.zeros(len(reward), len(reward[0]) + 1, 1) if value is None else column(value)
-    done = torch.zeros_like(column(moved, torch.bool)) if done is None else column(done, torch.bool)
-    after = {"reward": column(reward), "moved": column(moved, torch.bool), "done": done, "terminated": done}
-    return TensorDict({"state_value": value[:, :-1], "next": after | {"state_value": value[:, 1:]}}, done.shape[:2])
+def made_up(**fields):
+    flags = ("moved", "done", "terminated")
+    fields = {k: torch.as_tensor(v, dtype=torch.bool if k in flags else torch.float32) for k, v in fields.items()}
+    shape = next(iter(fields.values())).shape
+    return Trajectory(trie=None, place=None, action=None, **fields, batch_size=shape)
 
 
 def test_gamma_and_lambda_apply_once_a_move():
-    data = steps([[0, 1, 0, 0, 2]], moved=[[0, 1, 0, 0, 1]], value=[[0, 0, 4, 4, 4, 8]])
-    advantages.estimate(data, PPO(baseline="value", gamma=0.5, lam=0.5))
+    values, never = {"value": [[0, 0, 4, 4, 4]], "next_value": [[0, 4, 4, 4, 8]]}, [[0] * 5]
+    trajectory = made_up(reward=[[0, 1, 0, 0, 2]], moved=[[0, 1, 0, 0, 1]], done=never, terminated=never, **values)
+    advantages.estimate(trajectory, PPOConfig(baseline="value", gamma=0.5, lam=0.5))
     # The second move's error is 2 + 8/2 − 4 = 2. The first's is 1 + 4/2 − 0 = 3, plus a quarter of the second's.
-    assert data["advantage"].flatten().tolist() == [3.5, 3.5, 2, 2, 2]
+    assert trajectory.advantage.tolist() == [[3.5, 3.5, 2, 2, 2]]
+    assert trajectory.value_target.tolist() == [[3.5, 3.5, 6, 6, 6]]
 
 
 def test_a_group_is_its_own_baseline():
-    data = steps([[0, 1], [-1, 0], [0, 5], [0, 5]], moved=[[0, 1]] * 4, done=[[0, 1], [1, 1], [0, 1], [0, 1]])
-    advantages.estimate(data, PPO(group=2))
-    assert data["advantage"][:, 0, 0].tolist() == [1, -1, 0, 0]
+    done = [[0, 1], [1, 1], [0, 1], [0, 1]]
+    rewards = [[0, 1], [-1, 0], [0, 5], [0, 5]]
+    trajectory = made_up(reward=rewards, moved=[[0, 1]] * 4, done=done, terminated=done, value=[[9, 9]] * 4)
+    advantages.estimate(trajectory, PPOConfig(group=2))
+    assert trajectory.advantage[:, 0].tolist() == [1, -1, 0, 0]
+
+
+def test_clipping_stops_the_gradient_only_where_the_policy_has_moved_far_enough():
+    ratios = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.1])
+    trajectory = made_up(advantage=[1, -1, 1, -1, 2], log_prob=[0] * 5, value_target=[0] * 5)
+    log_prob, zeros = ratios.log().requires_grad_(), torch.zeros(5)
+    parts = ppo_loss(PPOConfig(clip=0.2), trajectory, None, Scored(torch.arange(5), log_prob, None, None, zeros, zeros))
+    parts["loss"].backward()
+    assert parts["policy_loss"].item() == pytest.approx(-1.2 + 1.5 - 0.5 + 0.8 - 2.2)
+    assert log_prob.grad.tolist() == pytest.approx([0, 1.5, -0.5, 0, -2.2])
+    assert parts["clip_fraction"] == 4
+
+
+def test_the_loss_is_that_of_torchrl_after_the_weights_have_moved():
+    trainer = build(**WINDOWS | {"ppo.legality": 0, "ppo.entropy": 0.1, "ppo.value": 0.5})
+    policy, seen = trainer.collector.policy, watch(trainer)
+    trajectory = collect(trainer)
+    trainer.ppo.update(trajectory, lr=0.05, seed=0)
+    found = ppo_loss(trainer.config.ppo, trajectory, None, score(trainer, trajectory, entropy=True))
+    assert found["clip_fraction"] > 0
+
+    steps = torch.stack(seen, 1)
+    contexts = [context + [0] * (80 - len(context)) for row in contexts_of(steps) for context in row]
+    targets = {"advantage": trajectory.advantage[..., None], "value_target": trajectory.value_target[..., None]}
+    steps.update(TensorDict(targets | {"context": torch.tensor(contexts).view(*steps.shape, -1)}, steps.shape))
+    options = {"entropy_coeff": 0.1, "critic_coeff": 0.5, "reduction": "sum"}
+    theirs = ClipPPOLoss(policy.get_policy_operator(), policy.get_value_operator(), **options)(steps)
+    expected = sum(theirs[f"loss_{name}"] for name in ("objective", "critic", "entropy"))
+    assert found["loss"].item() == pytest.approx(expected.item(), rel=1e-3)
+
+
+def test_a_value_baseline_learns_a_first_move_that_pays_only_after_the_second():
+    """With λ = 0, only the value head can carry the reward back."""
+
+    def after_a_knight(turn):
+        return float(len(turn.history) == 2 and turn.history[0].startswith("N"))
+
+    changes = {"model.format": "uci", "positions.plies": [0, 0], "env.color": "white", "env.max_moves": 2}
+    changes |= {f"reward.{name}": 0 for name in ("legal", "material", "variety")}
+    changes |= {"ppo.envs": 32, "ppo.steps": 12, "ppo.gamma": 0.5, "ppo.lam": 0, "optimizer.name": "adamw"}
+    trainer = build(rewards={"late": after_a_knight}, **WINDOWS | changes | {"ppo.lr": 1e-2})
+    returns = []
+    for trainer.progress.iterations in range(30):
+        returns.append(trainer.iterate(0.0)["episode_return"])
+    assert returns[0] < 0.4 and returns[-1] > 0.9
 
 
 def test_the_rows_of_a_group_share_one_tree():
-    parts = build(**{"positions.plies": [4, 6]})
-    parts.env.games.seed([0] * 4 + [1] * 4)
-    parts.rollouts.restart()
-    assert len(parts.rollouts.episodes().steps.forest.trees) == 2
+    assert len(build(**{"positions.plies": [4, 6]}).collect(0).trie.trees) == 2
 
 
 def test_the_variety_bonus_pays_legal_moves_for_their_own_tokens():
-    parts = build()
-    data = parts.rollouts.episodes().data
-    before = data["next", "reward"].clone()
-    advantages.add_variety_bonus(data, 0.3)
-    surprise = -data["action_log_prob"][:, :2].sum(1)
-    torch.testing.assert_close((data["next", "reward"] - before).sum((1, 2)), 0.3 * surprise.clamp(max=5))
+    trajectory = build().collect(0)
+    before = trajectory.reward.clone()
+    advantages.add_variety_bonus(trajectory, 0.3)
+    move_nll = -trajectory.log_prob[:, :2].sum(1)
+    torch.testing.assert_close((trajectory.reward - before).sum(1), 0.3 * move_nll.clamp(max=5))
 
 
 def test_the_legality_loss_counts_every_token_that_ends_a_move(tmp_path):
-    parts = build(**{"model.name": models.save_model(tmp_path, "bpe"), "prompt.format": "pgn", "ppo.legality": 1.0})
-    observations = []
-    parts.policy.register_forward_hook(lambda _, __, td: observations.append(td.copy()))
-    batch = parts.rollouts.episodes()
-    scored, tokenizer = score(parts, batch, legality=True), parts.tokenizer
+    trainer = build(**{"model.name": models.save_model(tmp_path, "bpe"), "prompt.format": "pgn", "ppo.legality": 1.0})
+    seen, tokenizer = watch(trainer), models.tokenizer("bpe")
+    trajectory = trainer.collect(0)
+    scored = score(trainer, trajectory, legality=True)
     found = dict(zip(scored.index.tolist(), scored.log_legal.exp().tolist(), strict=True))
     spaces = {token for token in range(len(tokenizer)) if tokenizer.decode([token])[0].isspace()}
-    for step, context in enumerate(contexts_of(torch.stack(observations, 1))[0]):
-        if batch.data["valid"][0, step]:
-            allowed = set(parts.env.move_tokens[batch.data["mask"][0, step]].tolist())
+    for step, context in enumerate(contexts_of(torch.stack(seen, 1))[0]):
+        if trajectory.valid[0, step]:
+            allowed = set(trainer.collector.env.move_tokens[trajectory.mask[0, step]].tolist())
             allowed |= spaces if tokenizer.eos_token_id in allowed else set()
-            mass = parts.model.lm(torch.tensor([context])).logits[0, -1].softmax(0)[list(allowed)].sum()
-            assert found[step] == pytest.approx(mass.item(), rel=1e-3)
+            mass = trainer.learner.actor.lm(torch.tensor([context])).logits[0, -1].softmax(0)[list(allowed)].sum()
+            assert math.isclose(found[step], mass.item(), rel_tol=1e-3)
 
 
-def gradient(parts, batch):
-    data = batch.data.select("action", "action_log_prob", "advantage", "value_target").flatten()
-    trees = range(len(batch.steps.forest.trees))
-    parts.learner.accumulate(batch.steps, parts.update.sampling, trees, lambda scored: parts.update.loss(scored, data))
-    return torch.cat([weight.grad.flatten() for weight in parts.model.parameters()])
+def gradient(trainer, trajectory):
+    accumulate(trainer, trajectory)
+    return torch.cat([weight.grad.flatten() for weight in trainer.learner.model.parameters()])
 
 
 @pytest.mark.parametrize("changes", [{"optimizer.tokens_per_pass": 70}, {"model.gradient_checkpointing": True}])
 def test_saving_memory_does_not_change_the_gradient(changes):
     plain = build(**WINDOWS)
-    batch = plain.rollouts.window(6, budget=512)
-    advantages.estimate(batch.data, plain.settings.ppo)
-    expected = gradient(plain, batch)
+    trajectory = collect(plain)
+    expected = gradient(plain, trajectory)
     assert expected.norm() > 0.01
-    torch.testing.assert_close(gradient(build(**WINDOWS | changes), batch), expected, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(gradient(build(**WINDOWS | changes), trajectory), expected, atol=1e-5, rtol=1e-4)
 
 
 def test_the_update_stops_early_when_the_policy_has_moved_too_far():
     def updates(target_kl):
-        parts = build(**WINDOWS | {"ppo.epochs": 4, "ppo.minibatches": 1, "ppo.target_kl": target_kl})
-        batch = parts.rollouts.window(6, budget=512)
-        advantages.estimate(batch.data, parts.settings.ppo)
-        return parts.update(batch, lr=0.05, seed=0)["updates"]
+        trainer = build(**WINDOWS | {"ppo.epochs": 4, "ppo.minibatches": 1, "ppo.target_kl": target_kl})
+        return trainer.ppo.update(collect(trainer), lr=0.05, seed=0)["updates"]
 
     assert (updates(0), updates(1e-6)) == (4, 1)

@@ -1,8 +1,8 @@
 import pytest
 
 from llmenv import InputError
-from llmenv.training.recipe import built_in, flatten, load_recipe, parse_override
-from llmenv.training.settings import Settings
+from llmenv.training.config.recipe import built_in, flatten, load_recipe, parse_override
+from llmenv.training.config.settings import TrainConfig
 from tests.support.runs import ROOT
 
 RECIPE = 'base = "openings"\niterations = 7\n\n[ppo]\nlr = 3e-5  # Süß\n\n[positions]\nfile = "games.pgn"\n'
@@ -49,4 +49,4 @@ def test_overrides_are_toml_or_text():
 
 def test_every_setting_is_documented():
     page = (ROOT / "docs" / "recipes.md").read_text()
-    assert [key for key in flatten(Settings(iterations=0).model_dump()) if f"`{key}`" not in page] == []
+    assert [key for key in flatten(TrainConfig(iterations=0).model_dump()) if f"`{key}`" not in page] == []

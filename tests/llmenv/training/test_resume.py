@@ -11,14 +11,14 @@ import pytest
 import torch
 
 import llmenv
-from llmenv.training import checkpoint
+from llmenv.training.storage import checkpoint
 from tests.support.runs import ENVIRONMENT, SMALL, WINDOWS, flags, outcome, start
 
 SETTINGS = SMALL | WINDOWS | {"iterations": 7, "checkpoint_every": 2, "ppo.kl": 0.1}
 
 KILLED_WHILE_SAVING = """
 import json, os, signal, sys, llmenv
-from llmenv.training import checkpoint
+from llmenv.training.storage import checkpoint
 saves, save = [], checkpoint.save_file
 def save_and_die(tensors, path):
     save(tensors, path)
@@ -62,6 +62,8 @@ def test_a_run_killed_during_a_save_ends_as_an_unbroken_one(tmp_path):
         ("ppo", 4, {"ppo.baseline": "group", "optimizer.name": "adamw"}),
         ("ppo", 3, {"model.format": "pgn", "env.legal_only": False, "env.on_illegal": "random"}),
         ("ppo", 3, {"env.opponent": "self", "env.freeze_every": 2}),
+        ("warmup", 2, {"warmup.teacher": "search", "warmup.moves": 3, "warmup.own_share": 0.5, "warmup.batch": 12}),
+        ("ppo", 5, {"env.opponents": ["greedy", "self"], "env.league": 2, "env.freeze_every": 2, "reward.shaping": 1}),
         ("ppo", 3, {"model.format": "fen", "prompt.answer": "<{move}>"}),
     ],
 )
@@ -85,7 +87,7 @@ def test_sigterm_saves_and_no_second_run_can_share_the_folder(tmp_path):
             process.terminate()
         assert "Stopped and saved" in process.communicate(timeout=120)[0]
     assert process.returncode == 143
-    saved = checkpoint.read_state(tmp_path / "checkpoints" / "000001" / "rank-0", torch.device("cpu"))
+    _, saved = checkpoint.read_state(tmp_path / "checkpoints" / "000001" / "rank-0", torch.device("cpu"))
     assert saved["progress"]["metric_lines"] == len(metrics.read_text().splitlines())
 
 
@@ -131,7 +133,7 @@ def test_a_finished_run_can_be_extended_but_not_changed(tmp_path):
 def test_a_damaged_or_newer_checkpoint_is_refused(tmp_path):
     llmenv.train(out=tmp_path, settings=SMALL)
     (saved,) = tmp_path.glob("checkpoints/*/rank-0.json")
-    saved.write_text(json.dumps(json.loads(saved.read_text()) | {"format_version": 2}))
+    saved.write_text(json.dumps(json.loads(saved.read_text()) | {"format_version": 3}))
     with pytest.raises(llmenv.InputError, match="newer llmenv"):
         llmenv.train(resume=tmp_path)
     saved.with_suffix(".safetensors").write_bytes(b"")

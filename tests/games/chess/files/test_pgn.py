@@ -5,11 +5,11 @@ import chess
 import chess.pgn
 import pytest
 
-from llmenv.games.chess.files import read_games
+from llmenv.common.errors import InputError
+from llmenv.common.files.skips import Skips
+from llmenv.common.files.text import open_text
 from llmenv.games.chess.files.pgn import scan_games
-from llmenv.games.errors import InputError
-from llmenv.games.files.skips import Skips
-from llmenv.games.files.text import open_text
+from llmenv.games.chess.files.readers import read_games
 from llmenv.games.record import Record
 
 GOOD = '[Event "good"]\n\n1. e4 e5 1-0\n\n'

@@ -4,9 +4,10 @@ import sys
 
 import pytest
 
-from llmenv.games.chess.files import Puzzle, read_puzzles, read_records
-from llmenv.games.errors import InputError
-from llmenv.games.files.skips import Skips
+from llmenv.common.errors import InputError
+from llmenv.common.files.skips import Skips
+from llmenv.games.chess.files.readers import read_puzzles, read_records
+from llmenv.games.puzzle import Puzzle
 from llmenv.games.record import Record
 
 EPD = "6k1/p4ppp/8/8/8/8/8/R3R1K1 b - -"
@@ -111,5 +112,5 @@ def test_real_puzzle_files_are_read_whole(data, name, count):
 
 
 def test_reading_and_checking_do_not_import_torch():
-    code = "import sys, llmenv.checking, llmenv.games.chess.files; print('torch' in sys.modules)"
+    code = "import sys, llmenv.games.chess.checking, llmenv.games.chess.files; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

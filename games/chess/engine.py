@@ -1,0 +1,262 @@
+"""Chess engines that speak UCI, as judges of positions and as players."""
+
+import asyncio
+import math
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Coroutine, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypeVar
+
+import chess
+import chess.engine
+import torch
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from llmenv.common.errors import InputError, RunError
+from llmenv.common.options import Options, parse_options
+from llmenv.common.quoting import printable, quote
+from llmenv.games.chess.fen import parse_fen, replay
+from llmenv.games.games import Games
+from llmenv.games.player import BasePlayer
+from llmenv.games.record import Record
+from llmenv.games.starts import Starts
+
+Result = TypeVar("Result")
+
+DEFAULT_DEPTH = 12
+DEFAULT_TIMEOUT = 60.0
+_SLOPE = 0.00368208  # Lichess's fit of winning chances to centipawns.
+_DEBIAN_GAMES = "/usr/games"  # Where Debian installs engines. It is often missing from PATH.
+
+
+class EngineScore(NamedTuple):
+    """How good a position is for the side to move. One of the two fields is None."""
+
+    centipawns: int | None
+    mate: int | None = None
+    """Moves until mate: above 0 if the side to move gives it, and 0 if that side is mated already."""
+
+    def capped(self, limit: int = 1000) -> int:
+        """Centipawns within ±`limit`. A mate is worth the limit."""
+        if self.centipawns is None:
+            return limit if (self.mate or 0) > 0 else -limit
+        return max(-limit, min(limit, self.centipawns))
+
+
+class _EngineOptions(Options, extra="allow"):
+    depth: PositiveInt | None = None
+    nodes: PositiveInt | None = None
+    seconds: PositiveFloat | None = None
+    timeout: PositiveFloat = DEFAULT_TIMEOUT
+    skill: NonNegativeInt | None = None
+    elo: PositiveInt | None = None
+
+
+class Engine(BasePlayer):
+    """One UCI process, which plays one row after another. Each search starts from an empty hash table.
+
+    An engine that hangs, dies or breaks the protocol is killed, and the call raises `RunError`. The process
+    also ends with `close`, a `with` block, garbage collection, or Python's exit. Threads may share an engine:
+    their searches take turns.
+
+    Args:
+        command: The program and its arguments. No shell reads it.
+        depth, nodes, seconds: Limits on each search. With none of them, the depth is 12.
+        options: UCI options, such as `{"Skill Level": 3}`.
+        timeout: The seconds that the engine may take to start, or for a search beyond `seconds`.
+    """
+
+    on_host = True
+    batch = 64
+    samples = 1
+
+    def __init__(
+        self,
+        command: str = "stockfish",
+        *,
+        depth: int | None = None,
+        nodes: int | None = None,
+        seconds: float | None = None,
+        options: Mapping[str, str | int | bool] | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        arguments = _locate(command)
+        self.command, self.timeout = command, timeout + (seconds or 0)
+        depth = depth if depth or nodes or seconds else DEFAULT_DEPTH
+        self.limit = chess.engine.Limit(time=seconds, depth=depth, nodes=nodes)
+        self._turn, self._process = threading.Lock(), _Process()
+        self._finalizer = weakref.finalize(self, self._process.stop)
+        try:
+            self._protocol = self._wait(self._process.start(arguments, options or {}))
+        except RunError as error:
+            raise InputError(str(error)) from None
+
+    @property
+    def name(self) -> str:
+        return printable(self._protocol.id.get("name", self.command))
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Start the engine that a text such as `uci:stockfish,skill=3,depth=8` names. `uci:` is optional.
+
+        The options are `depth`, `nodes`, `seconds`, `timeout`, `skill`, `elo`, and any of the engine's own.
+        """
+        command, given = parse_options(text.removeprefix("uci:"), _EngineOptions)
+        options: dict[str, Any] = {} if given.skill is None else {"Skill Level": given.skill}
+        if given.elo is not None:
+            options |= {"UCI_LimitStrength": True, "UCI_Elo": given.elo}
+        limits = given.model_dump(include={"depth", "nodes", "seconds", "timeout"})
+        return cls(command, options=options | (given.model_extra or {}), **limits)
+
+    def __call__(self, games: Games, mask: Tensor) -> Tensor:
+        rows = mask.nonzero().flatten().tolist()
+        words = [""] * len(games)
+        for row, record in zip(rows, games.records(rows), strict=True):
+            words[row] = self.best_move(record) or ""
+        return games.game.find_moves(games.state, words, "uci")
+
+    def score_moves(self, starts: Starts, moves: Tensor) -> Tensor:
+        """By MultiPV, with a line for each legal move. A move that the engine leaves out gets −inf."""
+        words = starts.game.notation("uci").words
+        scores = []
+        for record, codes in zip(starts.records(), moves.tolist(), strict=True):
+            lines = self._wait(self._protocol.analyse(replay(record), self.limit, multipv=len(codes), game=object()))
+            found = {line["pv"][0].uci(): line["score"].relative for line in lines if line.keys() >= {"pv", "score"}}
+            if not found:
+                raise RunError(f"the engine {quote(self.command)} gave no lines for {replay(record).fen()}")
+            pawns = {word: score.score(mate_score=100_000) / 100 for word, score in found.items()}
+            scores.append([pawns.get(words[code], -math.inf) for code in codes])
+        return torch.tensor(scores)
+
+    def setup(self) -> dict[str, Any]:
+        return {"model": self.name}
+
+    def centipawns(self, record: Record, limit: int) -> int:
+        return self.score(record).capped(limit)
+
+    def chance(self, fen: str) -> float:
+        """The mover's chance of winning, from 0 to 1. Clocks are left out."""
+        return 1 / (1 + math.exp(-_SLOPE * self.centipawns(Record(parse_fen(fen).epd()), 2000)))
+
+    def score(self, record: Record) -> EngineScore:
+        """The value of the position at the end of `record`, for the side to move."""
+        board = replay(record)
+        if not any(board.legal_moves):
+            return EngineScore(None, 0) if board.is_check() else EngineScore(0)
+        info = self._wait(self._protocol.analyse(board, self.limit, game=object(), info=chess.engine.Info.SCORE))
+        if "score" not in info:
+            raise RunError(f"the engine {quote(self.command)} gave no score for {board.fen()}")
+        return EngineScore(info["score"].relative.score(), info["score"].relative.mate())
+
+    def best_move(self, record: Record) -> str | None:
+        """The engine's move in UCI, or None if it has none."""
+        move = self._wait(self._protocol.play(replay(record), self.limit, game=object())).move
+        return move.uci() if move else None
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _wait(self, work: Coroutine[Any, Any, Result]) -> Result:
+        with self._turn:
+            if not self._finalizer.alive:
+                work.close()
+                raise RunError(f"the engine {quote(self.command)} has been closed")
+            try:
+                return asyncio.run_coroutine_threadsafe(self._process.watch(work), self._process.loop).result(
+                    self.timeout
+                )
+            except TimeoutError:
+                cause = f"did not answer within {self.timeout:g} s (raise the limit with timeout=SECONDS)"
+            except chess.engine.EngineTerminatedError as error:
+                cause = f"died: {error}"
+            except (chess.engine.EngineError, OSError) as error:
+                cause = f"failed: {str(error).partition(' (available options')[0]}"
+            self.close()
+            raise RunError(f"the engine {quote(self.command)} {cause}")
+
+
+class _Process:
+    """The engine's process, and a thread that talks to it.
+
+    python-chess's `SimpleEngine` waits for ever on a search that has no time limit, and its thread keeps
+    Python from exiting.
+    """
+
+    def __init__(self) -> None:
+        self.loop, self._owner = asyncio.new_event_loop(), os.getpid()
+        self.loop.set_exception_handler(lambda *_: None)  # The caller gets each failure once, as a `RunError`.
+        self._running: tuple[asyncio.SubprocessTransport, chess.engine.UciProtocol] | None = None
+        self._thread = threading.Thread(target=self._serve, name="llmenv engine", daemon=True)
+        self._thread.start()
+
+    async def start(self, arguments: list[str], options: Mapping[str, str | int | bool]) -> chess.engine.UciProtocol:
+        self._running = await chess.engine.UciProtocol.popen(arguments, setpgrp=True, stderr=subprocess.DEVNULL)
+        _, protocol = self._running
+        await protocol.initialize()
+        await protocol.configure(options)
+        return protocol
+
+    async def watch(self, work: Coroutine[Any, Any, Result]) -> Result:
+        """Do some work, unless the process ends first: python-chess misses a death at some moments."""
+        if self._running is None:
+            return await work
+        task, ended = asyncio.ensure_future(work), self._running[1].returncode
+        either: list[asyncio.Future[Any]] = [task, ended]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
+            raise chess.engine.EngineTerminatedError(f"exit code {ended.result()}")
+        return task.result()
+
+    def stop(self) -> None:
+        if os.getpid() != self._owner:  # A forked worker must leave its parent's engine alone.
+            return
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _serve(self) -> None:
+        self.loop.run_forever()
+        self.loop.run_until_complete(self._kill())
+        self.loop.close()
+
+    async def _kill(self) -> None:
+        work = asyncio.all_tasks() - {asyncio.current_task()}
+        if self._running is not None:
+            transport, protocol = self._running
+            with suppress(ProcessLookupError, PermissionError):
+                if sys.platform == "win32":
+                    transport.kill()
+                else:  # The whole group, since the command may be a script that started the engine.
+                    os.killpg(transport.get_pid(), signal.SIGKILL)
+            await asyncio.wait([protocol.returncode], timeout=5)
+            transport.close()
+        for task in work:
+            task.cancel()
+        await asyncio.gather(*work, return_exceptions=True)
+
+
+def _locate(command: str) -> list[str]:
+    try:
+        program, *arguments = [command] if os.path.isfile(command) else shlex.split(command)  # noqa: PTH113
+    except ValueError:
+        raise InputError(f"cannot read the engine command {quote(command)}: write it as in uci:stockfish") from None
+    search = os.pathsep.join([*os.get_exec_path(), _DEBIAN_GAMES])
+    found = shutil.which(Path(program).expanduser() if program.startswith("~") else program, path=search)
+    if found is None:
+        raise InputError(f"cannot find the engine {quote(program, 200)}: it is no program on PATH or in /usr/games")
+    return [os.fspath(found), *arguments]

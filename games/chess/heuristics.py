@@ -1,0 +1,101 @@
+"""How good a position looks without a search, in pawns."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from llmenv.games.chess.arrays import Array, as_array, as_tensor, count_bits
+from llmenv.games.chess.boards import Boards
+from llmenv.games.chess.movegen import bitboards
+from llmenv.games.chess.tables import tables_for
+from llmenv.games.noise import signed
+
+THREAT = 0.7
+"""The share of its value that the dearest piece under attack counts as lost."""
+MOBILITY = 0.35
+"""For each nat of the number of replies."""
+CHECK = 0.25
+REPETITION = 1.0
+"""For a position that has been on the board before."""
+PAWN_STEP = 0.1
+"""For each rank that a pawn has advanced."""
+EDGE, CLOSENESS = 0.2, 0.15
+"""In a won ending: for each step of the loser's king from the centre, and of the winner's towards it."""
+
+_RANK_BITS = tuple(map(signed, (0xFF00FF00FF00FF00, 0xFFFF0000FFFF0000, 0xFFFFFFFF00000000)))
+
+
+class _Army(NamedTuple):
+    """One side's pieces, as bitboards."""
+
+    pawns: Array
+    minors: Array
+    rooks: Array
+    queens: Array
+    king: Array
+
+    def material(self) -> Tensor:
+        return _count(self.pawns) + 3 * _count(self.minors) + 5 * _count(self.rooks) + 9 * _count(self.queens)
+
+    def pawn_ranks(self) -> Tensor:
+        """The sum of the pawns' ranks, from 0 at the mover's end."""
+        ones, twos, fours = (_count(self.pawns & mask) for mask in _RANK_BITS)
+        return ones + 2 * twos + 4 * fours
+
+
+def advantage(boards: Boards) -> Tensor:
+    """[B] The mover's lead in material, in the advance of its pawns, and in cornering a beaten king."""
+    return _advantage(*_armies(boards))
+
+
+def appraise(boards: Boards) -> Tensor:
+    """[B] For the side that has just moved: its `advantage`, its safety, and how tied down the other side is."""
+    mover, other = _armies(boards)
+    reach = as_array(boards.targets)[:, :16]
+    for half in (8, 4, 2, 1):
+        reach = reach[:, :half] | reach[:, half:]
+    threat = torch.zeros_like(boards.ply)
+    for value, pieces in ((1, other.pawns), (3, other.minors), (5, other.rooks), (9, other.queens)):
+        threat = threat.masked_fill(as_tensor(pieces & reach[:, 0] != 0), value)
+    repeated = (boards.seen[:, 1:] == boards.seen[:, :1]).any(1)
+    pressure = CHECK * (boards.mark > 0) - MOBILITY * boards.count.clamp(min=1).log()
+    return pressure - _advantage(mover, other) - THREAT * threat - REPETITION * repeated
+
+
+def _armies(boards: Boards) -> tuple[_Army, _Army]:
+    """The mover's pieces, and the other side's."""
+    t = tables_for(boards.ply)
+    pawns, knights, diagonal, straight, kings, _, mine, _ = bitboards(as_array(boards.squares).view(t.xp.int64), t)
+    kinds = (pawns, knights | diagonal & ~straight, straight & ~diagonal, straight & diagonal, kings)
+    return _Army(*(kind & mine for kind in kinds)), _Army(*(kind & ~mine for kind in kinds))
+
+
+def _advantage(mover: _Army, other: _Army) -> Tensor:
+    ours = mover.material()
+    theirs = other.material()
+    steps = (mover.pawn_ranks() - _count(mover.pawns)) - (6 * _count(other.pawns) - other.pawn_ranks())
+    our_file, our_rank = _place(mover.king)
+    their_file, their_rank = _place(other.king)
+    closeness = CLOSENESS * (14 - (our_file - their_file).abs() - (our_rank - their_rank).abs())
+    winning = _is_won(ours, theirs) * (closeness + EDGE * _off_centre(their_file, their_rank))
+    losing = _is_won(theirs, ours) * (closeness + EDGE * _off_centre(our_file, our_rank))
+    return ours - theirs + PAWN_STEP * steps + winning - losing
+
+
+def _is_won(ours: Tensor, theirs: Tensor) -> Tensor:
+    return (theirs <= 3) & (ours >= theirs + 5)
+
+
+def _place(king: Array) -> tuple[Tensor, Tensor]:
+    """A king's file and rank."""
+    square = _count(~(king | -king))
+    return square % 8, square // 8
+
+
+def _off_centre(file: Tensor, rank: Tensor) -> Tensor:
+    return (file - 3.5).abs() + (rank - 3.5).abs() - 1
+
+
+def _count(pieces: Array) -> Tensor:
+    return as_tensor(count_bits(pieces)).float()

@@ -1,0 +1,50 @@
+"""The `pieces` format: a token for each piece on its square, as the mover sees the board.
+
+After 1. Nf3 e5 it is `pe5 pa7 … ch8 Ca1 … Nf3 @g1 >`, without the spaces, and the answer is as in `Nf3` `e5`.
+"""
+
+import torch
+from chess import SQUARE_NAMES
+from torch import Tensor
+
+from llmenv.games.chess.boards import Boards
+from llmenv.games.chess.moves import CODES_PER_MOVE
+from llmenv.games.chess.tables import SYMBOLS, tables
+from llmenv.games.game import NO_MOVE
+from llmenv.games.styles import Listing
+
+_LEFT = "@"  # Before the square that the mover's last move left.
+_FLAGS = ("=", ">", "+")  # The position has occurred before; the cue; the cue when in check.
+_ON_SQUARES = tuple(kind + square if kind != "." else "" for kind in (*SYMBOLS, _LEFT) for square in SQUARE_NAMES)
+_FIRST_THEIRS = SYMBOLS.index("p")
+
+
+def _items(boards: Boards, recent: Tensor) -> Tensor:
+    t = tables(recent.device)
+    kinds = t.symbol.take(boards.squares.long())
+    # The other side's pieces come first, so that each of the mover's can attend to them.
+    order = (kinds < _FIRST_THEIRS).argsort(dim=1, stable=True)
+    pieces = kinds.gather(1, order) * 64 + order
+    last = recent[:, 0]
+    left = (len(SYMBOLS) * 64 + t.origin.take(last // CODES_PER_MOVE)) * (last != NO_MOVE)
+    repeated = len(_ON_SQUARES) * (boards.seen[:, 1:] == boards.seen[:, :1]).any(1)
+    cue = len(_ON_SQUARES) + 1 + (boards.mark > 0)
+    return torch.cat([pieces, torch.stack([left, repeated, cue], 1)], 1)
+
+
+def _features(name: str) -> tuple[str, ...]:
+    kind = name[:-2].replace("C", "R").replace("c", "r")
+    rank, file = divmod(SQUARE_NAMES.index(name[-2:]), 8)
+    place = (f"file {file}", f"rank {rank}", name[-2:], f"diagonal {file - rank}", f"antidiagonal {file + rank}")
+    owner = "mine" if kind.isupper() else "theirs" if kind.islower() else f"mark {kind}"
+    return (*place, owner, f"kind {kind}", f"{kind} file {file}", f"{kind} rank {rank}")
+
+
+PIECES = Listing(
+    "pieces",
+    symbols=(*_ON_SQUARES, *_FLAGS),
+    names=(*filter(None, _ON_SQUARES), *SQUARE_NAMES),
+    cue="",
+    items=_items,
+    features=_features,
+)

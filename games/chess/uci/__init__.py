@@ -1,0 +1,1 @@
+"""Our side of the UCI protocol, for chess GUIs. Nothing here imports torch."""

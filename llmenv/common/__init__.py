@@ -1,0 +1,1 @@
+"""What is about no game: errors, files, options and statistics."""

@@ -1,0 +1,138 @@
+"""Rows with named fields, from delimited text or JSON Lines."""
+
+import csv
+import json
+import re
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
+
+from llmenv.common.errors import InputError
+from llmenv.common.files.text import MAX_RECORD, TOO_LONG, Text
+
+Row = dict[str, Any]
+"""Values by `column_key`. Only JSON has values that are not strings."""
+Rows = Iterator[tuple[int, Row | InputError]]
+
+_SEPARATORS = "\t,;|"
+
+
+class TextTable(NamedTuple):
+    columns: list[str]
+    """The names in the header, or in the first JSON objects."""
+    rows: Rows
+
+
+def column_key(name: str) -> str:
+    """A column's name without case, spaces or punctuation: `Puzzle ID` and `puzzle_id` are the same."""
+    return re.sub(r"[\W_]", "", name).casefold() or name
+
+
+def cell(row: Row, key: str) -> str:
+    """A field as text: empty if it is missing or null, and spaced if it is a JSON list."""
+    value = row.get(key)
+    if isinstance(value, list):
+        return " ".join(map(str, value))
+    return "" if value is None else str(value)
+
+
+def open_table(
+    text: Text, names: Collection[str], name_columns: Callable[[list[str]], list[str] | None]
+) -> TextTable | None:
+    """Read the text as a table, or return None if it is not one. Lines above the table are titles.
+
+    A header is a line with one of `names`. For a file with no header, `name_columns` is shown a line's
+    cells, and returns names for them if it knows them for a row.
+    """
+    if re.match(r"\s*\[\s*\{", "".join(text.head)):
+        raise InputError(f"{text.name}: this is one JSON array; write one object a line (JSON Lines)")
+    keys = set(map(column_key, names))
+    objects = [row for line in text.head if isinstance(row := _json_object(line), dict)]
+    for index, line in enumerate(text.head):
+        if objects and line.lstrip().startswith("{"):
+            columns = list(dict.fromkeys(name for row in objects for name in row))
+            return TextTable(columns, _json_rows(text, index))
+        if line.lstrip().startswith("#") or len(line) > MAX_RECORD:
+            continue
+        for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
+            cells = _cells(line, separator)
+            if len(cells) < 2:
+                continue
+            if guessed := name_columns(cells):
+                return TextTable(guessed, _delimited_rows(text.lines(index), separator, guessed, header=False))
+            if keys.intersection(map(column_key, cells)):
+                return TextTable(cells, _delimited_rows(text.lines(index + 1), separator, cells, header=True))
+    return None
+
+
+def _json_object(line: str) -> Row | InputError:
+    if len(line) > MAX_RECORD:
+        return InputError(TOO_LONG)
+    try:
+        value = json.loads(line, strict=False)
+    except json.JSONDecodeError as error:
+        return InputError(f"bad JSON at column {error.pos + 1}: {error.msg.removesuffix(' at')}")
+    except (RecursionError, ValueError):
+        return InputError("the JSON is nested too deeply, or holds too long a number")
+    return value if isinstance(value, dict) else InputError("the line is not a JSON object")
+
+
+def _json_rows(text: Text, start: int) -> Rows:
+    for number, line in text.lines(start):
+        if line.strip() and not line.lstrip().startswith(("#", "//", "```")):
+            row = _json_object(line)
+            yield number, {column_key(k): v for k, v in row.items()} if isinstance(row, dict) else row
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    # The csv module has one limit for the whole process, so it is only ever raised.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
+    return [field.strip() for field in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+
+
+def _delimited_rows(lines: Iterator[tuple[int, str]], separator: str, columns: list[str], *, header: bool) -> Rows:
+    keys = [column_key(name) for name in columns]
+    for number, cells in _split_rows(lines, separator):
+        if isinstance(cells, InputError):
+            yield number, cells
+        elif not any(cells) or cells == columns or (cells[0].startswith(("#", "```")) and len(cells) < len(keys)):
+            continue
+        elif header and any(cells[len(keys) :]):
+            yield number, InputError(f"the row has {len(cells)} fields, but the header has {len(keys)}")
+        else:
+            yield number, dict.fromkeys(keys, "") | dict(zip(keys, cells, strict=False))
+
+
+def _split_rows(lines: Iterator[tuple[int, str]], separator: str) -> Iterator[tuple[int, list[str] | InputError]]:
+    """Split rows, which may span lines. A quote left open costs its own row, not those after it."""
+    again: deque[tuple[int, str]] = deque()
+    taken: list[tuple[int, str]] = []
+    retried = 0
+
+    def feed() -> Iterator[str]:
+        size = 0
+        while item := (again.popleft() if again else next(lines, None)):
+            taken.append(item)
+            size += len(item[1])
+            if size > MAX_RECORD:
+                raise InputError(TOO_LONG)
+            yield item[1]
+
+    while True:
+        taken.clear()
+        try:
+            cells = next(csv.reader(feed(), delimiter=separator, skipinitialspace=True, strict=True), None)
+        except (csv.Error, InputError) as error:
+            number, line = taken[0]
+            if isinstance(error, InputError):
+                yield number, error
+            elif len(taken) == 1 and line.count('"') % 2 == 0:  # As in `"e4" is best`.
+                yield number, _cells(line, separator)
+            else:
+                yield number, InputError("a quoted field is not closed")
+            again.extendleft(item for item in reversed(taken[1:]) if item[0] > retried)
+            retried = max(retried, taken[-1][0])  # No line is read more than twice.
+        else:
+            if cells is None:
+                return
+            yield taken[0][0], [field.strip() for field in cells]

@@ -1,0 +1,124 @@
+"""Rates, means and Elo differences, each with its sample size and a 95% interval."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import Self
+
+from scipy.special import stdtrit
+
+_Z = 1.959963984540054  # The normal quantile for 95%.
+
+
+@dataclass(frozen=True)
+class Rate:
+    """So many successes in so many trials."""
+
+    successes: int
+    total: int
+    effective: float | None = None
+    """How many independent trials these are worth, if not `total`."""
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.successes <= self.total:
+            raise ValueError(f"cannot have {self.successes} successes in {self.total} trials")
+
+    @classmethod
+    def pooled(cls, groups: Sequence[tuple[int, int]]) -> Self:
+        """From the (successes, trials) of independent groups, such as the samples of each position.
+
+        Trials in one group tend to agree, so the interval is widened by the design effect (Kish).
+        """
+        groups = [group for group in groups if group[1]]
+        successes, total = sum(wins for wins, _ in groups), sum(trials for _, trials in groups)
+        if len(groups) < 2 or total == len(groups):
+            return cls(successes, total)
+        if successes in (0, total):  # Nothing shows how alike a group's trials are, so assume the worst.
+            return cls(successes, total, len(groups))
+        share = successes / total
+        spread = sum((wins - share * trials) ** 2 for wins, trials in groups) * len(groups) / (len(groups) - 1)
+        effect = spread / (total * share * (1 - share))
+        return cls(successes, total, max(len(groups), total / max(1.0, effect)))
+
+    @property
+    def value(self) -> float | None:
+        """The share of successes, or None with no trials."""
+        return self.successes / self.total if self.total else None
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The 95% Wilson score interval, which stays honest at 0% and 100%."""
+        return (0.0, 1.0) if self.value is None else _wilson(self.value, self.effective or self.total)
+
+    def to_dict(self) -> dict[str, object]:
+        return {
+            "value": self.value,
+            "successes": self.successes,
+            "total": self.total,
+            "interval": [*self.interval],
+        }
+
+    def __str__(self) -> str:
+        if self.value is None:
+            return "no data"
+        low, high = self.interval
+        return f"{self.value:.1%} ({low:.1%}–{high:.1%}, n={self.total:,})"
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A number that rests on `total` observations. With too few, it has no value or no interval."""
+
+    value: float | None
+    total: int
+    interval: tuple[float, float] | None = None
+
+    def to_dict(self) -> dict[str, object]:
+        return {"value": self.value, "total": self.total, "interval": self.interval and [*self.interval]}
+
+    def __str__(self) -> str:
+        if self.value is None:
+            return "no data"
+        interval = "{:.4g} to {:.4g}, ".format(*self.interval) if self.interval else ""
+        return f"{self.value:.4g} ({interval}n={self.total:,})"
+
+
+def mean(values: Sequence[float], least: float = -math.inf, most: float = math.inf) -> Estimate:
+    """The mean of independent values, with Student's interval cut to the range that they can have."""
+    if len(set(values)) < 2:  # Without any spread, nothing tells how far off the mean may be.
+        return Estimate(fmean(values) if values else None, len(values))
+    centre = fmean(values)
+    spread = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / math.sqrt(len(values))
+    return Estimate(centre, len(values), (max(least, centre - spread), min(most, centre + spread)))
+
+
+def elo(points: float, games: int) -> Estimate:
+    """The rating difference that scores `points` in `games`, with Wilson's interval.
+
+    One drawn game is added, which keeps every number finite at 0% and 100%.
+    """
+    if not games:
+        return Estimate(None, 0)
+    share = (points + 0.5) / (games + 1)
+    low, centre, high = (400 * math.log10(p / (1 - p)) for p in sorted([share, *_wilson(share, games + 1)]))
+    return Estimate(centre, games, (low, high))
+
+
+def difference(new: Rate | Estimate, old: Rate | Estimate) -> Estimate:
+    """`new` minus `old`, taken as independent, with an interval made from theirs (Newcombe's method)."""
+    total = min(new.total, old.total)
+    if new.value is None or old.value is None:
+        return Estimate(None, total)
+    change = new.value - old.value
+    if new.interval is None or old.interval is None:
+        return Estimate(change, total)
+    below = math.hypot(new.value - new.interval[0], old.interval[1] - old.value)
+    above = math.hypot(new.interval[1] - new.value, old.value - old.interval[0])
+    return Estimate(change, total, (change - below, change + above))
+
+
+def _wilson(share: float, trials: float) -> tuple[float, float]:
+    centre, scale = share * trials + _Z**2 / 2, trials + _Z**2
+    spread = _Z * math.sqrt(share * (1 - share) * trials + _Z**2 / 4)
+    return (centre - spread) / scale if share > 0 else 0.0, (centre + spread) / scale if share < 1 else 1.0

@@ -1,0 +1,1 @@
+"""Playing games for training: starts, opponents, rewards, collectors and their trajectories."""

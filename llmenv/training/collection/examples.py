@@ -1,0 +1,187 @@
+"""What the warm-up teaches: positions, each with the share of the probability that each move should get."""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from hashlib import blake2b
+from pathlib import Path
+from sys import intern
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from llmenv.common.errors import InputError
+from llmenv.common.files.skips import Skips
+from llmenv.common.sampling import reservoir
+from llmenv.games import noise
+from llmenv.games.game import NO_MOVE, Game
+from llmenv.games.games import Games
+from llmenv.games.history import MARKS
+from llmenv.games.match import take_turn
+from llmenv.games.player import BasePlayer
+from llmenv.games.record import Record
+from llmenv.games.starts import Starts
+from llmenv.policies.players import pick_best
+from llmenv.training.collection.positions import Pools
+from llmenv.training.config.settings import WarmupConfig
+
+MAX_GAMES = 200_000
+"""Games kept from a file: an even sample, if it has more."""
+_RUN = 16  # Consecutive positions of a game, which share one pass in a transcript format.
+_MOVES_A_DRAW = 8
+
+
+class Targets(NamedTuple):
+    starts: Starts  # [N]
+    moves: Tensor  # [N, M]
+    shares: Tensor  # [N, M]
+
+
+class TargetSource(ABC):
+    @abstractmethod
+    def draw(self, seed: int) -> Targets: ...
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Most sources follow from the seed alone."""
+
+
+class GameFile(TargetSource):
+    """The moves of a file's distinct games. One game in twenty is held out, whole."""
+
+    def __init__(self, game: Game, path: Path, count: int, in_runs: bool, skips: Skips) -> None:
+        self.game = game
+        self.count = count
+        self.run = _RUN if in_runs else 1
+        self.repeats = 0
+        games = reservoir(self._distinct(path, skips), MAX_GAMES, seed=0)
+        self.train = [record for record, held_out in games if not held_out]
+        self.held_out = [record for record, held_out in games if held_out]
+        if not self.train:
+            self.train, self.held_out = self.held_out, []
+        if not self.train:
+            raise InputError(f"{path}: warmup.file needs games with moves")
+
+    def draw(self, seed: int) -> Targets:
+        return self.sample(self.train, self.count, seed)
+
+    def summary(self) -> str:
+        return (
+            f"Warm-up on {len(self.train):,} games; {len(self.held_out):,} held out, {self.repeats:,} repeats dropped."
+        )
+
+    def sample(self, records: list[Record], count: int, seed: int) -> Targets:
+        rng = random.Random(seed)
+        cuts: list[Record] = []
+        while len(cuts) < count:
+            record = rng.choice(records)
+            first = rng.randrange(1 - self.run, len(record.moves))
+            plies = range(max(first, 0), min(first + self.run, len(record.moves)))
+            cuts += [Record(record.start, record.moves[: ply + 1]) for ply in plies]
+        played = Starts.of(self.game, cuts)
+        moves = played.moves.gather(1, played.length[:, None] - 1).long() // MARKS
+        starts = Starts.of(self.game, [Record(cut.start, cut.moves[:-1]) for cut in cuts])
+        return Targets(starts, moves, torch.ones(moves.shape))
+
+    def _distinct(self, path: Path, skips: Skips) -> Iterator[tuple[Record, bool]]:
+        seen = set()
+        for record, _ in self.game.read(path, skips):
+            digest = blake2b(repr(record).encode(), digest_size=8).digest()
+            self.repeats += digest in seen
+            if digest not in seen and record.moves:
+                seen.add(digest)
+                yield Record(record.start, tuple(map(intern, record.moves))), int.from_bytes(digest) % 20 == 0
+
+
+class ScoredPositions(TargetSource):
+    """Every legal move of a pool's starts: by a `teacher`'s scores, by `warmup.greed`, or else all alike."""
+
+    def __init__(self, config: WarmupConfig, pools: Pools, teacher: BasePlayer | None) -> None:
+        self.config = config
+        self.pools = pools
+        self.teacher = teacher
+
+    def draw(self, seed: int) -> Targets:
+        starts = self.pools.draw(seed)
+        return self.label(starts.take(_shuffled(len(starts), seed)))
+
+    def label(self, starts: Starts) -> Targets:
+        moves = starts.game.all_legal(starts.state)
+        logits = torch.zeros(moves.shape)
+        if self.teacher is not None:
+            logits = self.teacher.score_moves(starts, moves) / self.config.temperature
+        elif self.config.greed:
+            logits = self.config.greed * _gains(starts, moves)
+        return Targets(starts, moves, logits.masked_fill(moves == NO_MOVE, -torch.inf).softmax(1))
+
+
+class ScoredGames(ScoredPositions):
+    """The same, along games from those starts. The `student` plays a share of them, and the targets the others."""
+
+    def __init__(
+        self,
+        config: WarmupConfig,
+        pools: Pools,
+        teacher: BasePlayer | None,
+        student: BasePlayer,
+        opponent: BasePlayer,
+        seed: int,
+    ) -> None:
+        super().__init__(config, pools, teacher)
+        self.student = student
+        self.opponent = opponent
+        rows = max(1, pools.config.count // _MOVES_A_DRAW)
+        self.games = Games(pools.game.to("cpu"), rows, pools.draw(seed), seed=seed, capacity=2 * config.moves + 2)
+        self.games.reset(self.games.live)
+        self._own = torch.arange(rows) < config.own_share * rows
+
+    def draw(self, seed: int) -> Targets:
+        self.games.use(self.pools.draw(seed, len(self.games)), keep_games=True)
+        starts, moves, shares = zip(*(self._step() for _ in range(_MOVES_A_DRAW)), strict=True)
+        order = _shuffled(len(self.games) * _MOVES_A_DRAW, seed)
+        return Targets(sum(starts[1:], starts[0]).take(order), _join(moves)[order], _join(shares)[order])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"starts": self.games.pool_state(), "games": self.games.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.games.load_pool_state(state["starts"])
+        self.games.load_state_dict(TensorDict(state["games"]).cpu().to_dict())
+
+    def _step(self) -> Targets:
+        games = self.games
+        targets = self.label(games.as_starts())
+        gumbel = -(-noise.uniform(noise.mix(games.draw()[:, None], targets.moves)).log()).log()
+        moves = pick_best(targets.moves, targets.shares.log() + gumbel, games.draw())
+        if self._own.any():
+            moves = torch.where(self._own, self.student(games, self._own), moves)
+        take_turn(games, lambda *_: moves, games.live)
+        if games.live.any():
+            take_turn(games, self.opponent, games.live)
+        games.reset(~games.live | (games.played >= 2 * self.config.moves))
+        return targets
+
+
+def _gains(starts: Starts, moves: Tensor) -> Tensor:
+    """[N, M] What each move gains at once: material, a check, or the game. A draw loses any lead."""
+    game = starts.game.without_claims()
+    row, column = (moves != NO_MOVE).nonzero(as_tuple=True)
+    after = game.play(starts.state.take(row), moves[row, column])
+    value = -game.results(after)
+    gains = game.gains(starts.state, moves).float().sqrt()
+    gains[row, column] += (after.mark > 0) * 0.5 + 4 * value - 4.0 * ((after.ending != 0) & (value == 0))
+    return gains
+
+
+def _shuffled(count: int, seed: int) -> Tensor:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+
+
+def _join(parts: tuple[Tensor, ...]) -> Tensor:
+    """Rows of different widths, padded with 0."""
+    return pad_sequence([part.T for part in parts]).permute(1, 2, 0).flatten(0, 1)

@@ -1,0 +1,124 @@
+"""The positions that a run trains on, and the ones that it never sees."""
+
+from dataclasses import replace
+from enum import IntEnum
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from llmenv.common.errors import InputError
+from llmenv.common.files.skips import Skips
+from llmenv.games import noise
+from llmenv.games.game import NO_MOVE, Game
+from llmenv.games.games import Games
+from llmenv.games.starts import Starts
+from llmenv.policies.players import GreedyPlayer
+from llmenv.training.config.settings import PositionsConfig
+
+_FROM_FILE = 32_768  # Positions kept from a file.
+_HELD_OUT = 8  # One position in so many.
+
+
+class Purpose(IntEnum):
+    """Counters for `derive`. Stored runs depend on their values."""
+
+    WARMUP = 0
+    POOL = 1
+    GAMES = 2
+    SHUFFLE = 3
+
+
+def derive(seed: int, *counters: int) -> int:
+    """A seed for one purpose."""
+    key = torch.tensor(noise.signed(seed))
+    for counter in counters:
+        key = noise.mix(key, int(counter))
+    return int(key) % 2**63
+
+
+def is_held_out(starts: Starts) -> Tensor:
+    """[N] By the position alone, so that no order of moves and no seed can bring one into training."""
+    return (noise.below(noise.mix(starts.game.fingerprint(starts.state), 0), _HELD_OUT) == 0) & (starts.state.ply > 0)
+
+
+def held_out_starts(game: Game, plies: tuple[int, int] | None, count: int) -> Starts:
+    """Positions that no pool holds, the same for every run: from random play, or without `plies` won endings."""
+    draw = partial(Starts.endgames, game) if plies is None else partial(Starts.random, game, plies)
+    starts = draw(count=2 * _HELD_OUT * max(count, 32), seed=derive(0, -1))
+    unseen = is_held_out(starts).nonzero().flatten()[:count]
+    if not len(unseen):
+        raise InputError(f"evaluation.plies = {list(plies or ())} leaves no position to hold out")
+    return starts.take(unseen)
+
+
+class Pools:
+    """Makes a pool of starts for each seed: from random play, from a file, or a mix."""
+
+    def __init__(self, game: Game, config: PositionsConfig, skips: Skips, given: Starts | None = None) -> None:
+        self.game = game
+        self.config = config
+        self.given = given
+        if given is None and config.file:
+            self.given = Starts.from_file(game, Path(config.file), plies=config.plies, count=_FROM_FILE, skips=skips)
+
+    def draw(self, seed: int, count: int | None = None) -> Starts:
+        """About `count` starts, or `positions.count`: those that are held out are dropped."""
+        config = self.config
+        count = count or config.count
+        given = 0 if self.given is None else round(count * (1 - config.random_share))
+        parts = [self._played(count - given, derive(seed, 0))] if given < count else []
+        if self.given is not None and given:
+            picks = torch.randint(len(self.given), (given,), generator=torch.Generator().manual_seed(derive(seed, 1)))
+            parts.append(self.given.take(picks).play_on(config.random_plies, seed=derive(seed, 2)))
+        pool = sum(parts[1:], parts[0])
+        seen = ~is_held_out(pool)
+        return pool.where(seen) if seen.any() else pool
+
+    def _played(self, count: int, seed: int) -> Starts:
+        config = self.config
+        greedy, winning, endgames = (
+            round(count * share) for share in (config.greedy_share, config.winning_share, config.endgame_share)
+        )
+        if endgames >= count:
+            return Starts.endgames(self.game, count=count, seed=seed)
+        pool = Starts.random(self.game, config.plies, count=max(1, count - greedy - winning - endgames), seed=seed)
+        if endgames:
+            pool += Starts.endgames(self.game, count=endgames, seed=seed)
+        for number, (size, wins) in enumerate([(greedy, False), (winning, True)]):
+            if size and (found := self._from_greedy_games(size, derive(seed, number), wins)) is not None:
+                pool += found
+        return pool
+
+    def _from_greedy_games(self, count: int, seed: int, winning: bool) -> Starts | None:
+        """Positions that the greedy player meets against a random one, or those that it can win at once."""
+        low, high = self.config.plies
+        games = Games(self.game.to("cpu"), max(16, count // (2 if winning else 8)), seed=seed, capacity=high + 1)
+        games.reset(~games.cut)
+        side, origin, parts = games.draw_side(), games.as_starts(), []
+        for ply in range(high + 1):
+            ours = games.live & (games.state.turn == side)
+            sampled = noise.below(noise.mix(games.draw(), 3), high // 16 + 1) == 0  # Some eight a game.
+            keep = _can_win(games, ours) if winning else ours & sampled
+            if ply >= low and keep.any():
+                now = replace(origin, state=games.state, moves=games.moves[:, :ply], length=games.played)
+                parts.append(now.where(keep))
+            move = torch.where(ours, GreedyPlayer()(games, ours), games.random_moves(games.live & ~ours))
+            games.play(move, games.live)
+        if not parts:
+            return None
+        found = sum(parts[1:], parts[0])
+        order = torch.randperm(max(count, len(found)), generator=torch.Generator().manual_seed(seed))
+        return found.take(order[:count] % len(found))
+
+
+def _can_win(games: Games, mask: Tensor) -> Tensor:
+    rows = games.rows(mask)
+    if rows.empty:
+        return mask
+    moves = games.legal(rows)
+    row, column = (moves != NO_MOVE).nonzero(as_tuple=True)
+    after = games.game.play(rows.take(games.state).take(row), moves[row, column])
+    lost = games.game.results(after) < 0
+    return rows.put(mask, torch.bincount(row[lost], minlength=len(moves)) > 0)

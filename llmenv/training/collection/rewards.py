@@ -1,0 +1,111 @@
+"""A run's reward terms beyond the game's own: checks, shaping, a search's or an engine's opinion, and puzzles."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
+from itertools import islice
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from llmenv.common.files.skips import Skips
+from llmenv.games.game import Game
+from llmenv.games.history import MARKS
+from llmenv.games.starts import Starts
+from llmenv.games.state import State
+from llmenv.policies.search import search
+from llmenv.training.config.settings import RewardConfig
+from llmenv.transforms.rewards import Term, Turn, Turns, check
+
+MAX_PUZZLES = 50_000
+MAX_REGRET = 3.0
+"""In pawns. A worse move costs no more."""
+POTENTIAL_LIMIT = 20.0
+"""In pawns. The potential follows the advantage at first, and levels off towards this."""
+_CACHED = 200_000
+
+
+def tensor_terms(config: RewardConfig, gamma: float) -> dict[str, Term]:
+    """The terms that run on the device, where they have a weight."""
+    terms = {
+        "check": Term(config.check, check),
+        "shaping": Term(config.shaping, partial(shaping, gamma)),
+        "search": Term(config.search, regret),
+    }
+    return {name: term for name, term in terms.items() if term.weight}
+
+
+def shaping(gamma: float, turns: Turns) -> Tensor:
+    """γ × the potential after a move and its reply, less the one before. A finished game has none.
+
+    The discounted sum over any finished game is thus the same, minus its start's potential: it cannot be farmed.
+    """
+    games = turns.games
+    rows = games.rows(turns.changed)
+    nothing = torch.zeros_like(turns.result)
+    if rows.empty:
+        return nothing
+
+    def potential(state: State) -> Tensor:
+        lead = games.game.advantage(state) * torch.where(state.turn == rows.take(games.side), 1, -1)
+        return POTENTIAL_LIMIT * (lead / POTENTIAL_LIMIT).tanh()
+
+    after = potential(games.states(rows)) * ~rows.take(games.terminated)
+    return rows.put(nothing, gamma * after - potential(rows.take(turns.before)))
+
+
+def regret(turns: Turns) -> Tensor:
+    """By how many pawns one ply of search finds a legal move worse than the best, negated."""
+    games = turns.games
+    rows = games.rows(turns.legal)
+    nothing = torch.zeros_like(turns.result)
+    if rows.empty:
+        return nothing
+    before = rows.take(turns.before)
+    moves = games.game.all_legal(before) if games.compact else games.game.legal(before, games.game.max_legal)
+    scores = search(games.game, before, moves, 1, games.compact)
+    chosen = scores.masked_fill(moves != rows.take(turns.entry)[:, None] // MARKS, -torch.inf).amax(1)
+    return rows.put(nothing, (chosen - scores.amax(1)).clamp(min=-MAX_REGRET))
+
+
+class EngineReward:
+    """The change in the mover's chance of winning, as a pool of engines sees it."""
+
+    def __init__(self, game: Game, command: str, count: int) -> None:
+        self.engines = [game.open_engine(command) for _ in range(count)]
+        self._chances: list[Callable[[str], float]] = [
+            lru_cache(_CACHED // count)(each.chance) for each in self.engines
+        ]
+        self._threads = ThreadPoolExecutor(count)
+
+    def __call__(self, turns: list[Turn]) -> list[float]:
+        positions = list(dict.fromkeys(each for turn in turns for each in (turn.position, turn.next_position)))
+        chance = dict(zip(positions, self._threads.map(self._chance, positions), strict=True))
+        return [1 - chance[turn.next_position] - chance[turn.position] for turn in turns]
+
+    def _chance(self, position: str) -> float:
+        return self._chances[hash(position) % len(self._chances)](position)
+
+    def close(self) -> None:
+        for engine in self.engines:
+            engine.close()
+        self._threads.shutdown()
+
+
+class PuzzleReward:
+    """1 for a move that solves a puzzle or leads on in it. `starts` are the positions with the solver to move."""
+
+    def __init__(self, game: Game, path: Path, skips: Skips) -> None:
+        puzzles = islice(game.read_puzzles(path, skips), MAX_PUZZLES)
+        self._puzzles = {position: puzzle for puzzle in puzzles for position in puzzle.positions()}
+        starts = Starts.of(game, list(self._puzzles))
+        self.starts = starts.where(starts.state.ending == 0)
+
+    def __call__(self, turns: list[Turn]) -> list[float]:
+        return [float(self._is_right(turn)) for turn in turns]
+
+    def _is_right(self, turn: Turn) -> bool:
+        position = turn.record._replace(moves=turn.record.moves[:-1])
+        puzzle = self._puzzles.get(position)
+        return puzzle is not None and puzzle.follow(position, turn.record.moves[-1], turn.wins) is not False

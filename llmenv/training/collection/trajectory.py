@@ -1,0 +1,71 @@
+"""The one type in which training passes steps around."""
+
+from typing import Any
+
+import numpy as np
+from tensordict import TensorClass, TensorDict
+from torch import Tensor
+
+from llmenv.policies.lm.scoring import Steps
+from llmenv.policies.lm.trie import PrefixTrie
+
+_UNSET: Any = None
+"""For fields that only some trajectories have, or that are filled in later."""
+
+
+class Trajectory(TensorClass):
+    """Token steps, [B, T] from a collector or [N] in the warm-up. Unless noted, a field has that shape.
+
+    The warm-up's steps were never played: they have only a context, an `action`, and its weight as `advantage`.
+    """
+
+    trie: PrefixTrie
+    """The contexts in which the steps were taken."""
+    place: Tensor
+    """[..., 2] Each step's tree and node in `trie`, or −1 where the row was idle."""
+    action: Tensor
+    mask: Tensor = _UNSET
+    """[..., K] As in the env, like `answering`. None unless the env writes it."""
+    answering: Tensor = _UNSET
+
+    valid: Tensor = _UNSET
+    """The row was not idle."""
+    log_prob: Tensor = _UNSET
+    value: Tensor = _UNSET
+    next_value: Tensor = _UNSET
+    """Of the observation that followed, even if the game was cut there."""
+    reward: Tensor = _UNSET
+    terms: TensorDict = _UNSET
+    """The parts of `reward`, by name."""
+
+    moved: Tensor = _UNSET
+    """As in the env, like `illegal`, `done` and `terminated`."""
+    illegal: Tensor = _UNSET
+    done: Tensor = _UNSET
+    terminated: Tensor = _UNSET
+    move: Tensor = _UNSET
+    """Where `moved`, the move's code."""
+    move_nll: Tensor = _UNSET
+    """Where `moved`, the −log p of the move's tokens."""
+    choices: Tensor = _UNSET
+    """The number of legal moves."""
+    result: Tensor = _UNSET
+    """Where `done`: 1 for a win and −1 for a loss."""
+    episode_return: Tensor = _UNSET
+    """The rewards of the episode so far, as the env paid them."""
+    episode_length: Tensor = _UNSET
+    """Its moves so far."""
+
+    advantage: Tensor = _UNSET
+    value_target: Tensor = _UNSET
+
+    @property
+    def legal(self) -> Tensor:
+        """The step finished a legal move of the model's own."""
+        return self.moved & ~self.illegal
+
+    def steps(self) -> Steps:
+        """The flattened steps, for scoring by a model."""
+        dims = self.batch_dims - 1
+        columns = (None if each is None else each.flatten(0, dims) for each in (self.mask, self.answering))
+        return Steps(self.trie, np.asarray(self.place.cpu()).reshape(-1, 2), self.action.flatten(), *columns)

@@ -1,0 +1,119 @@
+"""Reading recipes, and laying overrides over them."""
+
+import difflib
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from llmenv.common.errors import InputError
+from llmenv.common.files.text import open_text
+from llmenv.training.config.settings import FORMAT_VERSION, TrainConfig
+
+BUILT_IN = Path(__file__).parents[1] / "recipes"
+MAX_CHARACTERS = 100_000
+_BUDGETS = ("minutes", "iterations")
+_FILES = ("positions.file", "warmup.file")
+
+
+def built_in() -> list[str]:
+    return sorted(path.stem for path in BUILT_IN.glob("*.toml"))
+
+
+def load_recipe(recipe: str | Path, overrides: Mapping[str, Any]) -> TrainConfig:
+    """The settings of a built-in recipe or a TOML file, with dotted `overrides` such as `ppo.lr`."""
+    if str(recipe) in built_in():
+        values = _read(BUILT_IN / f"{recipe}.toml")
+    elif Path(recipe).expanduser().exists() or Path(recipe).suffix:
+        values = _read(Path(recipe).expanduser())
+    else:
+        raise InputError(f"unknown recipe {str(recipe)!r}: give a TOML file or one of {', '.join(built_in())}")
+    return validate(values, overrides, str(recipe))
+
+
+def validate(values: Mapping[str, Any], overrides: Mapping[str, Any], source: str) -> TrainConfig:
+    """Settings from dotted `values`, which came from `source`."""
+    version = values.get("format_version", FORMAT_VERSION)
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(f"{source} has format version {version}, which needs a newer llmenv")
+    overrides = _absolute(flatten(overrides), Path())
+    merged, known = _overlay(values, overrides), flatten(TrainConfig(iterations=0).model_dump())
+    nested: dict[str, Any] = {}
+    for key, value in merged.items():
+        if key not in known:
+            close = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(key, known, 1)
+            hint = f" (did you mean {' or '.join(close)}?)" if close else ""
+            raise InputError(f"{'' if key in overrides else f'{source}: '}unknown setting {key!r}{hint}")
+        if isinstance(value, bool) and not isinstance(known[key], bool):
+            raise InputError(f"{'' if key in overrides else f'{source}: '}{key} cannot be true or false")
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    try:
+        return TrainConfig(**nested)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key, cause = ".".join(map(str, problem["loc"][:2])), problem["msg"].removeprefix("Value error, ")
+        place = "" if key in overrides else f"{source}: "
+        raise InputError(f"{place}{key} = {merged[key]!r}: {cause}" if key in merged else place + cause) from None
+
+
+def parse_override(text: str) -> tuple[str, Any]:
+    """`key=value` from the command line. The value is TOML, or else plain text."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not equals:
+        raise InputError(f"--set takes key=value, not {text!r}")
+    try:
+        parsed = tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key, value
+    wants_text = isinstance(flatten(TrainConfig(iterations=0).model_dump()).get(key), str)
+    return key, value if wants_text and not isinstance(parsed, str) else parsed
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in nested.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat
+
+
+def _read(path: Path) -> dict[str, Any]:
+    content = ""
+    with open_text(path) as text:
+        for _, line in text.lines():
+            content += line
+            if len(content) > MAX_CHARACTERS:
+                raise InputError(f"{path}: a recipe has at most {MAX_CHARACTERS:,} characters")
+    try:
+        values = _absolute(flatten(tomllib.loads(content)), path.parent)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path}: not valid TOML: {error}") from None
+    if not values:
+        raise InputError(f"{path}: the recipe is empty")
+    if path.parent == BUILT_IN and "base" not in values:
+        return values
+    base = values.pop("base", "quickstart")
+    if base not in built_in():
+        raise InputError(f"{path}: base must be one of {', '.join(built_in())}, not {base!r}")
+    return _overlay(_read(BUILT_IN / f"{base}.toml"), values)
+
+
+def _overlay(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A new budget replaces the old one, of whichever kind, and a single opponent replaces a list."""
+    replaced = [*_BUDGETS] if any(overrides.get(key) is not None for key in _BUDGETS) else []
+    if any(overrides.get(key, values.get(key)) != values.get(key) for key in ("env.opponent", "env.opponents")):
+        replaced += ["env.opponents", "env.weights"]
+    return {key: value for key, value in values.items() if key not in replaced} | dict(overrides)
+
+
+def _absolute(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Paths made absolute, so that a run can be resumed from anywhere."""
+    values = {key: str(value) if isinstance(value, Path) else value for key, value in values.items()}
+    for key in (*_FILES, "model.name"):
+        if values.get(key) and isinstance(values[key], str):
+            path = folder / Path(values[key]).expanduser()
+            if key in _FILES or path.is_dir():
+                values[key] = str(path.resolve())
+    return values

@@ -1,0 +1,191 @@
+"""Every setting of a training run. A recipe is these, as TOML; docs/recipes.md explains each."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+FORMAT_VERSION = 1
+
+
+def _ordered(plies: tuple[int, int]) -> tuple[int, int]:
+    if not 0 <= plies[0] <= plies[1]:
+        raise ValueError("expected [low, high] with 0 <= low <= high")
+    return plies
+
+
+Count = Annotated[int, Field(ge=1)]
+Whole = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Plies = Annotated[tuple[int, int], AfterValidator(_ordered)]
+Schedule = Literal["constant", "linear", "cosine"]
+
+
+class Config(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class ModelConfig(Config):
+    name: str = ""  # Empty for the built-in model, which the next six describe.
+    format: str = ""
+    layers: Count = 4
+    width: Count = 96
+    heads: Count = 6
+    expansion: Count = 4
+    context: Count = 256
+    lora: Whole = 0
+    train_embeddings: bool = True
+    gradient_checkpointing: bool = False
+
+
+class PromptConfig(Config):
+    format: str = ""
+    text: str = ""
+    answer: str = ""
+    reasoning: Whole = 0
+    legal_moves: bool = False
+
+
+class PositionsConfig(Config):
+    file: str = ""
+    plies: Plies = (0, 0)
+    random_share: Share = 0.0
+    random_plies: Plies = (0, 0)
+    greedy_share: Share = 0.0
+    winning_share: Share = 0.0
+    endgame_share: Share = 0.0
+    count: Count = 4096
+    refresh: Count = 50
+
+
+class EnvConfig(Config):
+    opponent: str = "random"
+    opponents: tuple[str, ...] = ()
+    weights: tuple[Positive, ...] = ()
+    promote_at: Share = 0.0
+    league: Annotated[int, Field(ge=1, le=64)] = 1
+    color: str = "mover"
+    on_illegal: Literal["retry", "forfeit", "random"] = "forfeit"
+    max_moves: Count = 1
+    legal_only: bool = False
+    freeze_every: Count = 50
+
+    @property
+    def lineup(self) -> tuple[str, ...]:
+        """The opponents' names."""
+        return self.opponents or (() if self.opponent == "none" else (self.opponent,))
+
+
+class RewardConfig(Config):
+    legal: float = 0.0
+    penalty: float = 1.0
+    result: float = 1.0
+    material: float = 0.0
+    check: float = 0.0
+    variety: Weight = 0.0
+    shaping: float = 0.0
+    search: float = 0.0
+    puzzle: float = 0.0
+    engine: float = 0.0
+    engine_player: str = "uci:stockfish,depth=6"
+    engines: Count = 2
+
+
+class WarmupConfig(Config):
+    steps: Whole = 0
+    share: Share = 0.6
+    file: str = ""
+    batch: Count = 32
+    lr: Positive = 1e-4
+    schedule: Schedule = "linear"
+    greed: Weight = 0.0
+    teacher: str = ""
+    temperature: Positive = 0.5
+    moves: Whole = 0
+    own_share: Share = 0.0
+    pace: Weight = 0.0
+
+
+class PPOConfig(Config):
+    baseline: Literal["group", "value"] = "group"
+    envs: Count = 256
+    group: Annotated[int, Field(ge=2)] = 8
+    steps: Count = 32
+    temperature: Positive = 1.0
+    gamma: Share = 1.0
+    lam: Share = 0.95
+    epochs: Count = 1
+    minibatches: Count = 1
+    lr: Positive = 1e-5
+    schedule: Schedule = "constant"
+    clip: Positive = 0.2
+    value: Weight = 0.5
+    entropy: Weight = 0.0
+    legality: Weight = 0.0
+    kl: Weight = 0.0
+    target_kl: Weight = 0.0
+    pace: Weight = 0.0
+
+
+class OptimizerConfig(Config):
+    name: Literal["adamw", "muon"] = "adamw"
+    weight_decay: Weight = 0.0
+    max_grad_norm: Positive = 1.0
+    tokens_per_pass: Count = 4096
+    fsdp: bool = False
+
+
+class EvaluationConfig(Config):
+    positions: Count = 512
+    plies: Plies = (0, 80)
+    samples: Count = 8
+    games: Whole = 64
+    opponent: str = "random"
+    endgames: bool = False
+    moves: Count = 40
+    every: Whole = 0
+    best: Literal["legal_rate", "material_lead", "wins", "score"] = "legal_rate"
+
+
+class TrainConfig(Config):
+    format_version: Count = FORMAT_VERSION
+    game: str = "chess"
+    seed: int = 0
+    device: str = "cpu"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    compile: bool = False
+    minutes: Weight | None = None
+    iterations: Whole | None = None
+    checkpoint_every: Whole = 200
+    logger: Literal["tensorboard", "csv", "wandb", "mlflow", "trackio", "none"] = "tensorboard"
+    model: ModelConfig = ModelConfig()
+    prompt: PromptConfig = PromptConfig()
+    positions: PositionsConfig = PositionsConfig()
+    env: EnvConfig = EnvConfig()
+    reward: RewardConfig = RewardConfig()
+    warmup: WarmupConfig = WarmupConfig()
+    ppo: PPOConfig = PPOConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    evaluation: EvaluationConfig = EvaluationConfig()
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        ppo, env, model = self.ppo, self.env, self.model
+        groups = ppo.baseline == "group"
+        conflicts = {
+            "give minutes or iterations, but not both": (self.minutes is None) == (self.iterations is None),
+            f"ppo.envs ({ppo.envs}) must be a multiple of ppo.group ({ppo.group})": groups and ppo.envs % ppo.group,
+            "env.color=alternate would split groups: use random": groups and env.color == "alternate",
+            "env.opponent=none needs env.max_moves=1": not env.lineup and env.max_moves > 1,
+            "env.weights needs one number for each of env.opponents": len(env.weights) not in (0, len(env.opponents)),
+            "env.opponents cannot hold none": "none" in env.opponents,
+            "model.width must be a multiple of model.heads": not model.name and model.width % model.heads,
+            "model.lora needs a pretrained model.name": model.lora and not model.name,
+            "optimizer.fsdp needs optimizer.name=adamw": self.optimizer.fsdp and self.optimizer.name != "adamw",
+            "reward.puzzle needs puzzles in positions.file": self.reward.puzzle and not self.positions.file,
+        }
+        for message, conflict in conflicts.items():
+            if conflict:
+                raise ValueError(message)
+        return self

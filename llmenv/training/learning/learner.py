@@ -1,0 +1,139 @@
+"""Gradient steps, in passes of bounded size, on one process or many."""
+
+import math
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from llmenv.common.errors import RunError
+from llmenv.policies.lm.model import LanguageModel
+from llmenv.policies.lm.sampling import Sampling
+from llmenv.policies.lm.scoring import Scored, Steps
+from llmenv.policies.lm.weights import copy_weights, trained_weights
+from llmenv.training.config.settings import OptimizerConfig
+from llmenv.training.learning.models import blocks
+from llmenv.training.learning.optimizers import make_optimizers
+from llmenv.training.world import World
+
+Loss = Callable[[Scored], dict[str, Tensor]]
+"""Sums over the scored steps. `loss` is minimised, and the rest is reported."""
+
+
+class Learner:
+    """Trains the weights of `actor`, the model that plays.
+
+    Under FSDP it trains a sharded copy instead, and `sync_weights` refreshes the actor. Ranks sample different
+    numbers of tokens, so they could not gather weights in step for each one.
+    """
+
+    def __init__(
+        self, actor: LanguageModel, config: OptimizerConfig, world: World, features: Tensor | None = None
+    ) -> None:
+        self.features = features
+        self.actor = actor
+        self.config = config
+        self.world = world
+        self.sharded = config.fsdp and world.size > 1
+        self.model = _shard(actor) if self.sharded else actor
+        self.reset_optimizers()
+
+    def reset_optimizers(self) -> None:
+        """Drop their moments, as a new phase has gradients of another size."""
+        self.optimizers = make_optimizers(self.model, self.config, self.features)
+
+    def accumulate(
+        self, steps: Steps, sampling: Sampling, trees: Sequence[int], loss: Loss, **extras: bool
+    ) -> dict[str, float]:
+        """Set the gradient to that of the mean loss over these trees' steps on all ranks. Returns the means.
+
+        `extras` are the options of `Sampling.score`.
+        """
+        batches = steps.trie.batches(trees, self.config.tokens_per_pass)
+        (total,) = self.world.sum([steps.count(trees)])
+        # Shards are gathered in every pass, so a rank that has run out repeats a tree at no weight.
+        (passes,) = self.world.max([len(batches)]) if self.sharded else [max(1, len(batches))]
+        scale = (self.world.size if self.sharded else 1) / total  # FSDP takes the mean of the ranks' gradients.
+        sums: dict[str, Tensor] = {}
+        self.model.zero_grad()
+        for number in range(int(passes)):
+            real = number < len(batches)
+            scored = steps.score(sampling, batches[number] if real else [0], **extras)
+            parts = {name: value * real for name, value in loss(scored).items()}
+            (parts["loss"] * scale).backward()
+            sums = {name: sums.get(name, 0) + value.detach() for name, value in parts.items()}
+        if self.world.size > 1 and not self.sharded:
+            weights = trained_weights(self.model).values()
+            for weight in weights:
+                if weight.grad is None:  # Another rank may have used it.
+                    weight.grad = torch.zeros_like(weight)
+            self.world.sum_in_place([weight.grad for weight in weights if weight.grad is not None])
+        totals = self.world.sum([float(value) for value in sums.values()])
+        return {name: value / total for name, value in zip(sums, totals, strict=True)}
+
+    def step(self, lr: float, loss: float) -> float:
+        """Apply the gradient, unless it or its `loss` is not finite. Returns its norm."""
+        norm = float(_whole(nn.utils.clip_grad_norm_(self.model.parameters(), self.config.max_grad_norm)))
+        if not math.isfinite(loss + norm):
+            raise RunError(f"the loss ({loss:.3g}) or its gradient ({norm:.3g}) is not finite: lower the learning rate")
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            optimizer.step()
+        return norm
+
+    @torch.no_grad()
+    def sync_weights(self) -> None:
+        """Bring the actor up to date, and free the gradients."""
+        self.model.zero_grad()
+        if self.sharded:
+            for name, weight in trained_weights(self.model).items():
+                self.actor.get_parameter(name).copy_(_whole(weight))
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's part of the weights and of the optimizer's state."""
+        weights = trained_weights(self.model)
+        states = {weight: state for optimizer in self.optimizers for weight, state in optimizer.state.items()}
+        moments = {name: {k: _local(v) for k, v in states.get(weight, {}).items()} for name, weight in weights.items()}
+        return {"weights": {name: _local(weight) for name, weight in weights.items()}, "moments": moments}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        weights = trained_weights(self.model)
+        copy_weights({name: _like(weights[name], saved) for name, saved in state["weights"].items()}, self.model)
+        owners = {w: each for each in self.optimizers for group in each.param_groups for w in group["params"]}
+        for name, weight in weights.items():
+            if saved := state["moments"][name]:
+                owners[weight].state[weight] = {k: _like(weight, v) if v.ndim else v for k, v in saved.items()}
+        self.sync_weights()
+
+
+def _shard(actor: LanguageModel) -> LanguageModel:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(actor.device.type, (torch.distributed.get_world_size(),))
+    model = deepcopy(actor)
+    for module in [*blocks(model), model]:
+        fully_shard(module, mesh=mesh)
+    if actor.bf16:
+        for weight in actor.lm.parameters():  # Not the buffers: rotary frequencies need their precision.
+            weight.data = weight.data.to(torch.bfloat16)
+    return model
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _like(weight: Tensor, local: Tensor) -> Tensor:
+    """The inverse of `_local`, for a tensor that is laid out like `weight`."""
+    if not isinstance(weight, DTensor):
+        return local
+    return DTensor.from_local(local, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride())

@@ -1,0 +1,101 @@
+"""Optimizers and learning-rate schedules."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from llmenv.policies.lm.model import LanguageModel
+from llmenv.training.config.settings import OptimizerConfig, Schedule
+
+_BETAS = (0.9, 0.99)
+_RAMP = 10  # Steps over which the rate rises from zero, while Adam's moments settle.
+
+
+def learning_rate(peak: float, schedule: Schedule, step: int, progress: float) -> float:
+    """The learning rate at a `step`, when a share `progress` of the phase is done."""
+    decay = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[schedule]
+    return peak * min(1.0, (step + 1) / _RAMP) * max(decay, 0.02)
+
+
+def make_optimizers(
+    model: LanguageModel, config: OptimizerConfig, features: Tensor | None = None
+) -> list[torch.optim.Optimizer]:
+    """AdamW for everything, or Muon for the matrices inside the layers and AdamW for the rest.
+
+    With the tokens' `features` [V, F], the embedding gets a `FactorisedAdam`.
+    """
+    weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    embedding = model.lm.get_input_embeddings().weight
+    factorised = []
+    if features is not None and embedding.requires_grad and not config.fsdp:
+        weights = {name: weight for name, weight in weights.items() if weight is not embedding}
+        factorised = [FactorisedAdam(embedding, features)]
+    inner = {name for name, weight in weights.items() if weight.ndim == 2 and any(map(str.isdigit, name.split(".")))}
+    matrices = [weight for name, weight in weights.items() if name in inner]
+    others: dict[str, Any] = {
+        "params": [weight for name, weight in weights.items() if name not in inner],
+        "weight_decay": 0.0,
+    }
+    options: dict[str, Any] = {"betas": _BETAS, "weight_decay": config.weight_decay, "fused": True}
+    if config.name == "muon":
+        return [Muon(matrices, config.weight_decay), torch.optim.AdamW([others], **options), *factorised]
+    return [torch.optim.AdamW([{"params": matrices}, others], **options), *factorised]
+
+
+class FactorisedAdam(torch.optim.Optimizer):
+    """Moves an embedding as Adam would if each token were the sum of its own vector and one for each of its features.
+
+    What one token learns thus reaches those like it, and the model stays a plain one with a single table.
+    """
+
+    def __init__(self, embedding: nn.Parameter, features: Tensor) -> None:
+        super().__init__([embedding], {"lr": 0.0})
+        self.features = features.to(embedding.device)
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        (weight,) = group["params"]
+        gradient = torch.cat([weight.grad, self.features.T @ weight.grad])
+        state = self.state[weight]
+        if not state:
+            state.update(step=torch.zeros(()), mean=torch.zeros_like(gradient), square=torch.zeros_like(gradient))
+        state["step"] += 1
+        mean = state["mean"].lerp_(gradient, 1 - _BETAS[0]) / (1 - _BETAS[0] ** state["step"])
+        square = state["square"].lerp_(gradient.square(), 1 - _BETAS[1]) / (1 - _BETAS[1] ** state["step"])
+        own, shared = (mean / (square.sqrt() + 1e-8)).split(self.features.shape)
+        weight.sub_(own.addmm(self.features, shared), alpha=group["lr"])
+
+
+class Muon(torch.optim.Optimizer):
+    """Momentum with orthogonalised updates, scaled so that AdamW's learning rate fits.
+
+    `torch.optim.Muon` always iterates in bfloat16, which is many times slower on CPUs without it.
+    """
+
+    def __init__(self, matrices: list[nn.Parameter], weight_decay: float, momentum: float = 0.9) -> None:
+        super().__init__(matrices, {"lr": 0.0, "weight_decay": weight_decay, "momentum": momentum})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight.grad is None:
+                    continue
+                average = self.state[weight].setdefault("average", torch.zeros_like(weight))
+                average.lerp_(weight.grad, 1 - group["momentum"])
+                update = _orthogonalise(weight.grad.lerp(average, group["momentum"]))
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+                weight.add_(update, alpha=-group["lr"] * 0.2 * max(weight.shape) ** 0.5)
+
+
+def _orthogonalise(matrix: Tensor) -> Tensor:
+    """Five Newton-Schulz steps, which bring every singular value near 1."""
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = (matrix.T if tall else matrix) / matrix.norm().clamp(min=1e-12)
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.T if tall else x

@@ -1,0 +1,110 @@
+"""The PPO update."""
+
+from contextlib import nullcontext
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import smooth_l1_loss
+
+from llmenv.policies.lm.model import LanguageModel
+from llmenv.policies.lm.sampling import Sampling
+from llmenv.policies.lm.scoring import Scored, Steps
+from llmenv.policies.lm.weights import copy_weights, frozen_copy, trained_weights
+from llmenv.training.collection.trajectory import Trajectory
+from llmenv.training.config.settings import PPOConfig
+from llmenv.training.learning.learner import Learner
+from llmenv.training.learning.models import has_lora, without_lora
+from llmenv.transforms.lexicon import Lexicon
+
+_READ_OUT = 1e-3  # Adam ignores the scale of a read-out's loss, but gradient clipping would not.
+
+
+class PPO:
+    """Gradient steps on trajectories with advantages. `ppo.kl` anchors them to the model as it was before PPO."""
+
+    def __init__(self, config: PPOConfig, learner: Learner, lexicon: Lexicon, legal_only: bool) -> None:
+        self.config = config
+        self.learner = learner
+        self._sampling = partial(Sampling, lexicon=lexicon, temperature=config.temperature, legal_only=legal_only)
+        self.sampling = self._sampling(learner.model)
+        self.reference: LanguageModel | None = None
+        """With LoRA there is none: the model with its adapter off serves."""
+        if config.kl and not has_lora(learner.actor):
+            self.reference = frozen_copy(learner.actor)
+
+    def anchor(self) -> None:
+        """Take the model as it stands for the reference."""
+        if self.reference is not None:
+            copy_weights(trained_weights(self.learner.actor), self.reference)
+
+    def update(self, trajectory: Trajectory, lr: float, seed: int) -> dict[str, float]:
+        """Take one iteration's gradient steps. Returns their mean metrics."""
+        config = self.config
+        steps = trajectory.steps()
+        loss = partial(ppo_loss, config, trajectory, self._score_reference(steps) if config.kl else None)
+        extras = {"legality": config.legality > 0, "entropy": config.entropy > 0}
+        (most,) = self.learner.world.max([len(steps.trees)])
+        rng = np.random.default_rng(seed)
+        orders = (rng.permutation(len(steps.trees)) for _ in range(config.epochs))
+        log: list[dict[str, float]] = []
+        for trees in (part for order in orders for part in np.array_split(order, min(config.minibatches, int(most)))):
+            means = self.learner.accumulate(steps, self.sampling, trees.tolist(), loss, **extras)
+            if log and 0 < config.target_kl < means["kl"]:
+                break
+            log.append(means | {"grad_norm": self.learner.step(lr, means["loss"])})
+        self.learner.sync_weights()
+        metrics = {name: fmean(each[name] for each in log) for name in log[0] if name != "ratio_error"}
+        return metrics | {"first_ratio_error": log[0]["ratio_error"], "updates": len(log)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"reference": None if self.reference is None else trained_weights(self.reference)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.reference is not None:
+            copy_weights(state["reference"], self.reference)
+
+    @torch.no_grad()
+    def _score_reference(self, steps: Steps) -> Tensor:
+        with without_lora(self.learner.actor) if self.reference is None else nullcontext(self.reference) as model:
+            return steps.score_all(self._sampling(model), self.learner.config.tokens_per_pass)[0]
+
+
+def ppo_loss(config: PPOConfig, trajectory: Trajectory, reference: Tensor | None, scored: Scored) -> dict[str, Tensor]:
+    """The `loss`, its parts and its diagnostics, each summed over the `scored` steps.
+
+    `reference` holds the reference model's log-probability of each of the trajectory's actions.
+    """
+    advantage = trajectory.advantage.take(scored.index)
+    log_ratio = scored.log_prob - trajectory.log_prob.take(scored.index)
+    ratio = log_ratio.exp()
+    clipped = ratio.clamp(1 - config.clip, 1 + config.clip)
+    parts = {"policy_loss": -torch.minimum(ratio * advantage, clipped * advantage).sum()}
+
+    # With a group baseline the value head is only a read-out, trained without touching the model.
+    value, weight = (scored.value, config.value) if config.baseline == "value" else (scored.detached_value, _READ_OUT)
+    parts["value_loss"] = smooth_l1_loss(value, trajectory.value_target.take(scored.index), reduction="sum")
+    loss = parts["policy_loss"] + weight * parts["value_loss"]
+    if scored.entropy is not None:
+        loss = loss - config.entropy * scored.entropy.sum()
+    if scored.log_legal is not None:
+        parts["legality_loss"] = -scored.log_legal.sum()
+        loss = loss + config.legality * parts["legality_loss"]
+    if reference is not None:
+        parts["reference_kl"] = _kl(reference.take(scored.index) - scored.log_prob)
+        loss = loss + config.kl * parts["reference_kl"]
+    return parts | {
+        "loss": loss,
+        "kl": _kl(log_ratio.detach()),
+        "clip_fraction": (clipped != ratio).sum(),
+        "ratio_error": log_ratio.detach().expm1().abs().sum(),
+    }
+
+
+def _kl(log_ratio: Tensor) -> Tensor:
+    """An estimate of the KL divergence from the sampling policy that is never negative, summed."""
+    log_ratio = log_ratio.clamp(max=20)
+    return (log_ratio.expm1() - log_ratio).sum()

@@ -1,0 +1,128 @@
+"""The supervised warm-up: cross-entropy with targets over whole moves."""
+
+import random
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llmenv.common.errors import InputError
+from llmenv.games.games import Games
+from llmenv.policies.lm.sampling import Sampling
+from llmenv.policies.lm.scoring import Scored
+from llmenv.policies.lm.trie import PrefixTrie
+from llmenv.training.collection.examples import Targets, TargetSource
+from llmenv.training.collection.positions import derive
+from llmenv.training.collection.trajectory import Trajectory
+from llmenv.training.learning.learner import Learner
+from llmenv.transforms.formats import Format, Renderer
+
+_ENDINGS = 3  # Moves a position whose end token is taught. It is easily learnt, and costs a node each.
+
+
+class Examples(NamedTuple):
+    """`Targets` in tokens."""
+
+    prompts: Tensor  # [N, W]
+    sizes: Tensor  # [N]
+    words: Tensor  # [N, M]
+    shares: Tensor  # [N, M]
+
+    def take(self, index: Tensor) -> "Examples":
+        return Examples(*(column[index] for column in self))
+
+
+class Warmup:
+    """Takes `batch` positions a step from the last draw of a `source`, and draws again when they are used up."""
+
+    def __init__(
+        self, learner: Learner, source: TargetSource, renderer: Renderer, format: Format, batch: int, seed: int
+    ) -> None:
+        self.learner = learner
+        self.source = source
+        self.renderer = renderer
+        self.batch = batch
+        self.seed = seed
+        self.grows = format.grows
+        self.lexicon = lexicon = format.reader.lexicon
+        self.sampling = Sampling(learner.model, lexicon, temperature=1.0, legal_only=False)
+        opener = lexicon.vocabulary.encode([renderer.opener])[0] if renderer.reasoning else []
+        self._spellings = [(*opener, *(t for t in row if t >= 0)) for row in lexicon.spellings[:, 0].tolist()]
+        self._end = (lexicon.tokens[lexicon.end_column],) if lexicon.needs_ender else ()
+        self._unused: Examples | None = None
+
+    def update(self, step: int, lr: float) -> dict[str, float]:
+        """One gradient step. The loss is in nats a move."""
+        if self._unused is None or len(self._unused.sizes) < self.batch:
+            self.learner.sync_weights()  # The model may play in the draw.
+            self._unused = self._tokenize(self.source.draw(derive(self.seed, step)))
+        trajectory = self._arrange(self._unused.take(torch.arange(self.batch) % len(self._unused.sizes)), step)
+        self._unused = Examples(*(column[self.batch :] for column in self._unused))
+        steps = trajectory.steps()
+        means = self.learner.accumulate(steps, self.sampling, steps.trees, partial(_cross_entropy, trajectory))
+        norm = self.learner.step(lr, means["loss"])
+        (tokens_a_move,) = self.learner.world.sum([len(trajectory) / self.batch / self.learner.world.size])
+        return {"loss": means["loss"] * tokens_a_move, "grad_norm": norm}
+
+    @torch.no_grad()
+    def loss(self, targets: Targets) -> float:
+        """Nats a move on positions with one target each, without training."""
+        examples = self._tokenize(targets)
+        sampling = Sampling(self.learner.actor, self.lexicon, temperature=1.0, legal_only=False)
+        log_probs, _ = self._arrange(examples, 0).steps().score_all(sampling, self.learner.config.tokens_per_pass)
+        return -float(log_probs.sum()) / len(examples.sizes)
+
+    def finish(self) -> None:
+        self._unused = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self._unused is None else {"unused": self._unused._asdict(), "source": self.source.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state:
+            self._unused = Examples(**{name: column.cpu() for name, column in state["unused"].items()})
+            self.source.load_state_dict(state["source"])
+
+    def _tokenize(self, targets: Targets) -> Examples:
+        starts = targets.starts
+        games = Games(starts.game.without_claims(), len(starts), starts, capacity=2, in_order=True)
+        format = self.renderer.tokenize(games, self.lexicon.vocabulary)
+        examples = Examples(
+            *format.opening(games.rows(games.live)), self.lexicon.word_of_move[targets.moves], targets.shares
+        )
+        limit = self.learner.actor.max_context
+        fits = examples.sizes + format.reader.limit <= limit
+        if not fits.any():
+            raise InputError(f"no warm-up prompt fits the model's context of {limit} tokens")
+        return examples.take(fits)
+
+    def _arrange(self, examples: Examples, seed: int) -> Trajectory:
+        """Each token to predict, at the node before it. A position's answers branch off its prompt."""
+        trie = PrefixTrie(forks=not self.learner.actor.slow)
+        rng = random.Random(seed)
+        steps = []
+        weights = []
+        previous: list[int] = []
+        for padded, size, words, shares in zip(*(column.tolist() for column in examples), strict=True):
+            prompt = padded[:size]
+            goes_on = self.grows and len(previous) > 8 and prompt[: len(previous)] == previous
+            keep = min(len(previous), size - 1) if goes_on else 0
+            places: dict[tuple[int, ...], tuple[int, int]] = {(): trie.edit(keep, prompt[keep:])}
+            previous = prompt
+            answers = [(self._spellings[word], share) for word, share in zip(words, shares, strict=True) if share]
+            rng.shuffle(answers)
+            for number, (spelling, share) in enumerate(answers):
+                answer = spelling + self._end * (number < _ENDINGS)
+                if answer[:-1] not in places:
+                    places |= {answer[: n + 1]: place for n, place in enumerate(trie.branch(size, answer[:-1]))}
+                steps += [(*places[answer[:n]], token) for n, token in enumerate(answer)]
+                weights += [share] * len(answer)
+        table = torch.from_numpy(np.array(steps))
+        action, weight = (each.to(self.learner.actor.device) for each in (table[:, 2], torch.tensor(weights)))
+        return Trajectory(trie=trie, place=table[:, :2], action=action, advantage=weight, batch_size=len(steps))
+
+
+def _cross_entropy(trajectory: Trajectory, scored: Scored) -> dict[str, Tensor]:
+    return {"loss": -(scored.log_prob * trajectory.advantage.take(scored.index)).sum()}

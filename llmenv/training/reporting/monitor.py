@@ -1,0 +1,123 @@
+"""Showing a run as it goes: the terminal, `metrics.jsonl`, a TorchRL logger and a plot."""
+
+import time
+from collections.abc import Callable
+from statistics import fmean
+from textwrap import indent
+from typing import Any
+
+from rich.console import Console
+from torch import nn
+
+from llmenv.common.errors import InputError
+from llmenv.training.config.settings import TrainConfig
+from llmenv.training.reporting.curves import plot_curves
+from llmenv.training.reporting.metrics import has_collapsed
+from llmenv.training.reporting.result import STAGES
+from llmenv.training.storage.folder import RunFolder
+
+Metrics = dict[str, Any]
+
+_RESULTS = "won {wins:.0%}  drawn {draws:.0%}  lost {losses:.0%}  "
+_RECENT = 10  # Iterations whose games a line of progress counts.
+_PAUSE = 10.0  # Seconds between lines of progress.
+
+
+def check_logger(name: str) -> None:
+    from importlib.util import find_spec
+
+    if name not in ("none", "csv") and find_spec(name) is None:
+        raise InputError(f"logger={name} needs the {name} package: install it, or set logger=none")
+
+
+class Monitor:
+    """On ranks other than the main one, it only counts."""
+
+    def __init__(self, folder: RunFolder, logger: str, lines: int, callback: Callable[[Metrics], None] | None) -> None:
+        self.folder = folder
+        self.callback = callback
+        self.lines = lines
+        self.main = folder.world.main
+        self.console = Console(stderr=True, quiet=not self.main, markup=False, highlight=False, force_jupyter=False)
+        self.history = folder.rewind_metrics(lines) if self.main else []
+        self._logger = None
+        self._shown = -_PAUSE
+        self._collapsed = 0
+        if self.main and logger != "none":
+            from torchrl.record.loggers import get_logger
+
+            self._logger = get_logger(logger, str(folder.path), logger)
+
+    def say(self, message: str) -> None:
+        self.console.print(message, soft_wrap=True)
+
+    def introduce(self, config: TrainConfig, model: nn.Module, remarks: list[str]) -> None:
+        size = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+        budget = f"{config.iterations} iterations" if config.minutes is None else f"{config.minutes:g} minutes"
+        name = config.model.name or "the built-in model"
+        self.say(
+            "\n".join([f"Training {name} ({size / 1e6:.1f}M weights) for {budget}, in {self.folder.path}", *remarks])
+        )
+
+    def log(self, metrics: Metrics, progress: float) -> None:
+        self.lines += 1
+        if not self.main:
+            return
+        self.folder.append_metrics(metrics)
+        self.history.append(metrics)
+        phase, step = metrics["phase"], metrics["iteration"]
+        if self._logger is not None:
+            for name in metrics.keys() - {"phase", "iteration", "stage"}:
+                self._logger.log_scalar(f"{phase}/{name}", metrics[name], step)
+        if self.callback is not None:
+            self.callback(metrics)
+        elif phase == "evaluation" or time.monotonic() - self._shown >= _PAUSE:
+            self._shown = time.monotonic()
+            minutes, seconds = divmod(int(metrics["seconds"]), 60)
+            place = STAGES[metrics["stage"]] if phase == "evaluation" else f"{phase} {step} ({progress:.0%})"
+            self.say(f"{minutes:3}:{seconds:02}  {place:20}{self._describe(metrics)}")
+        if phase == "ppo":
+            self._collapsed = self._collapsed + 1 if has_collapsed(metrics) else 0
+            if self._collapsed == 3:
+                self.say(
+                    f"Warning: the policy has collapsed onto about {2 ** metrics['move_entropy']:.0f} moves, of "
+                    f"{metrics['choices']:.0f} a position. Raise reward.variety or ppo.kl, or lower ppo.lr."
+                )
+
+    def _describe(self, metrics: Metrics) -> str:
+        if metrics["phase"] == "warmup":
+            return f"loss {metrics['loss']:.3f}"
+        if metrics["phase"] == "evaluation":
+            games = _RESULTS.format(**metrics) if "draws" in metrics else ""
+            return (
+                games
+                + "legal {legal_rate:.0%} on unseen positions, with {variety:.1f} distinct moves in each".format(
+                    **metrics
+                )
+            )
+        recent = [line for line in self.history[-_RECENT:] if line.get("episodes")]
+        games = ""
+        if any(line["episode_length"] > 1 for line in recent):
+            weights = [line["episodes"] for line in recent]
+            games = _RESULTS.format(
+                **{key: fmean([line[key] for line in recent], weights) for key in ("wins", "draws", "losses")}
+            )
+        rest = (
+            "legal {legal_rate:.0%}  reward {reward:+.2f}  variety {variety:.1f} bits  {tokens_per_second:.0f} tokens/s"
+        )
+        return games + rest.format(**metrics)
+
+    def log_game(self, game: str, iteration: int) -> None:
+        if game and self.main:
+            with (self.folder.path / "games.txt").open("a", encoding="utf-8") as file:
+                file.write(game + "\n\n")
+            if hasattr(getattr(self._logger, "experiment", None), "add_text"):
+                self._logger.experiment.add_text("sample game", indent(game, "    "), iteration)  # type: ignore[union-attr]
+
+    def plot(self) -> None:
+        if self.main:
+            plot_curves(self.history, self.folder.path / "curves.png")
+
+    def close(self) -> None:
+        if self._logger is not None:
+            self._logger.close()

@@ -1,0 +1,100 @@
+"""What a run leaves behind, and its before/after table."""
+
+from dataclasses import dataclass, field
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from llmenv.common.statistics import Estimate, Rate
+from llmenv.evaluation.summary import Row
+from llmenv.training.config.settings import EvaluationConfig
+
+STAGES = {"before": "before", "warmup": "after warm-up", "ppo": "after PPO"}
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    folder: Path
+    """The run folder. The model is in its `model/`."""
+    scores: dict[str, dict[str, float]]
+    """The held-out measures at each stage: `before`, `warmup` (if there was one) and `ppo`."""
+    metrics: list[dict[str, Any]] = field(repr=False)
+    """The lines of `metrics.jsonl`."""
+    _evaluation: EvaluationConfig = field(repr=False)
+
+    @property
+    def player(self) -> str:
+        """The final model's name, as `evaluate` takes it."""
+        return str(self.folder)
+
+    def rows(self) -> list[Row]:
+        """The last stage's main measures with their intervals, for `compare`."""
+        config = self._evaluation
+        *_, scores = self.scores.values()
+        if not scores:  # Only the main process measures.
+            return []
+        tries = config.positions * config.samples
+        rows = [
+            Row("Legal at first try", Rate(round(scores["legal_rate"] * tries), tries, config.positions)),
+            Row(
+                f"Distinct legal moves in {config.samples} samples",
+                Estimate(scores["variety"], config.positions),
+                ".2f",
+            ),
+        ]
+        for key in (key for key in ("wins", "draws", "losses") if key in scores):
+            rows.append(Row(key.title(), Rate(round(scores[key] * config.games), config.games)))
+        if "material_lead" in scores:
+            lead, margin = scores["material_lead"], scores["material_margin"]
+            rows.append(Row("Material lead", Estimate(lead, config.games, (lead - margin, lead + margin)), "+z.1f"))
+        return rows
+
+    def __rich__(self) -> Table:
+        head, *rows = self._cells()
+        table = Table(box=box.SIMPLE_HEAD, caption=Text(self._caption()), caption_justify="left")
+        for number, name in enumerate(head):
+            table.add_column(name, justify="right" if number else "left")
+        for row in rows:
+            table.add_row(*row)
+        return table
+
+    def _repr_html_(self) -> str:
+        rows = (
+            "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
+            for tag, row in zip(["th", *["td"] * 99], self._cells(), strict=False)
+        )
+        return f"<table>{''.join(rows)}</table><p>{escape(self._caption())}</p>"
+
+    def _cells(self) -> list[list[str]]:
+        samples, moves = self._evaluation.samples, self._evaluation.moves
+        rows = {
+            "wins": ("Games won", "{:.1%}"),
+            "draws": ("Games drawn", "{:.1%}"),
+            "losses": ("Games lost", "{:.1%}"),
+            "score": ("Score, with cut games as draws", "{:.1%}"),
+            "legal_rate": ("Legal at first try", "{:.1%}"),
+            "variety": (f"Distinct legal moves in {samples} samples", "{:.1f}"),
+            "distinct_moves": ("Distinct moves in all", "{:.0f}"),
+            "move_entropy": ("Move entropy, bits", "{:.1f}"),
+            "cool_legal_rate": ("Legal at temperature 0.5", "{:.1%}"),
+            "cool_variety": ("Distinct at temperature 0.5", "{:.1f}"),
+            "material_lead": (f"Material lead after {moves} moves", "{:+.1f}"),
+            "material_margin": ("  give or take (95%)", "{:.1f}"),
+        }
+        columns = list(self.scores.values())
+        return [["", *(STAGES[stage] for stage in self.scores)]] + [
+            [label, *(pattern.format(column[key]) for column in columns)]
+            for key, (label, pattern) in rows.items()
+            if all(key in each for each in columns) and ("material" not in key or any(each[key] for each in columns))
+        ]
+
+    def _caption(self) -> str:
+        config = self._evaluation
+        low, high = config.plies
+        kind = "won endings" if config.endgames else f"random-play positions at plies {low}-{high}"
+        games = f"; {config.games} legal-only games of up to {config.moves} moves against {config.opponent}"
+        return f"{config.positions} unseen {kind}{games if config.games else ''}."

@@ -1,0 +1,81 @@
+"""How well a model plays from positions that it was not trained on, by the measures of `evaluate`."""
+
+from collections.abc import Callable
+
+import torch
+
+from llmenv.common.errors import RunError
+from llmenv.common.files.skips import Skips
+from llmenv.evaluation.answers import collect_answers
+from llmenv.evaluation.inputs import find_openings
+from llmenv.evaluation.matches import play_match
+from llmenv.evaluation.settings import Settings
+from llmenv.evaluation.validity import Validity
+from llmenv.games.player import BasePlayer
+from llmenv.policies.lm.player import ModelPlayer
+from llmenv.training.collection.positions import held_out_starts
+from llmenv.training.config.settings import EvaluationConfig
+
+
+class Validator:
+    """Sets every stage of a run the same positions, games and random numbers."""
+
+    def __init__(self, config: EvaluationConfig, player: ModelPlayer, opponent: BasePlayer) -> None:
+        self.config = config
+        self.player = player
+        self.opponent = opponent
+        self.extra: dict[str, Callable[[], float]] = {}
+        """Further measures by name."""
+        self.sample_game = ""
+        """One of the games that were last played, a won one if there is any, as people save it."""
+        game = player.game.to("cpu")
+        self._positions = held_out_starts(game, None if config.endgames else config.plies, config.positions)
+        self._match = Settings(
+            games=max(1, config.games), max_moves=config.moves, color="mover" if config.endgames else "alternate"
+        )
+        if config.endgames:
+            self._openings = held_out_starts(game, None, self._match.games)
+        else:
+            self._openings = find_openings(game, self._match, Skips())
+
+    @torch.no_grad()
+    def __call__(self) -> dict[str, float]:
+        self.player.generator.decoder.invalidate()
+        usual = self._first_tries(temperature=1.0)
+        cool = self._first_tries(temperature=0.5)
+        return {
+            "legal_rate": usual.legal_rate,
+            "variety": usual.distinct_per_position.value or 0.0,
+            "distinct_moves": len(usual.moves),
+            "move_entropy": usual.entropy,
+            "cool_legal_rate": cool.legal_rate,
+            "cool_variety": cool.distinct_per_position.value or 0.0,
+            **(self._games() if self.config.games else {}),
+            **{name: measure() for name, measure in self.extra.items()},
+        }
+
+    def _first_tries(self, temperature: float) -> Validity:
+        samples = self.config.samples
+        with self.player.configured(temperature=temperature, legal_only=False, attempts=1):
+            answers = collect_answers(self.player, self._positions, samples, self.player.batch, 0, reviewed=False)
+            return Validity(list(answers), samples, attempts=1)
+
+    def _games(self) -> dict[str, float]:
+        players = (self.player, self.opponent)
+        with self.player.configured(legal_only=True):
+            match = play_match(
+                players, ("model", self.config.opponent), self._openings, self.player.batch, None, self._match
+            )
+        if not match.played:
+            raise RunError(f"every game against {self.opponent.name} was stopped by a failed request")
+        self.sample_game = max(match.played, key=lambda game: game.result or 0).text
+        share = {outcome: rate.value or 0.0 for outcome, rate in match.outcomes.items()}
+        lead = match.material_lead or 0.0
+        return {
+            "material_lead": lead,
+            "material_margin": (match.material.interval or (lead, lead))[1] - lead,
+            "wins": share["wins"] + share["forfeit_wins"],
+            "draws": share["draws"],
+            "losses": share["losses"] + share["forfeit_losses"],
+            "score": match.score.value or 0.0,
+        }

@@ -1,0 +1,132 @@
+"""Many contexts as a few prefix trees of tokens, so that a shared prefix is computed once."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Tree:
+    """One sequence for the model, in which each token attends to its ancestors."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.parents: list[int] = []
+        self.depths: list[int] = []
+        self._children: dict[tuple[int, int], int] = {}
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def grow(self, path: list[int], tokens: Sequence[int]) -> None:
+        """Extend a `path` of nodes by `tokens`, along branches that exist or on new ones."""
+        node = path[-1] if path else -1
+        for token in tokens:
+            parent, node = node, self._children.setdefault((node, token), len(self.tokens))
+            if node == len(self.tokens):
+                self.tokens.append(token)
+                self.parents.append(parent)
+                self.depths.append(len(path))
+            path.append(node)
+
+    def context(self, node: int) -> list[int]:
+        """The tokens from the root to `node`."""
+        tokens = []
+        while node >= 0:
+            tokens.append(self.tokens[node])
+            node = self.parents[node]
+        return tokens[::-1]
+
+
+class TreeBatch(NamedTuple):
+    """Trees padded into a batch."""
+
+    tokens: Tensor  # [S, L]
+    positions: Tensor  # [S, L]
+    mask: Tensor | None  # [S, 1, L, L] None if no tree has a fork.
+
+
+class PrefixTrie:
+    """Follows edits of contexts, and says at which (tree, node) each edit ends.
+
+    An edit that keeps nothing starts a tree, or joins one with the same prompt while that is still small:
+    attention is quadratic, so long games do better apart. Without `forks`, every tree is a plain chain.
+    """
+
+    def __init__(self, forks: bool = True) -> None:
+        self.forks = forks
+        self.trees: list[Tree] = []
+        self._by_prompt: dict[tuple[int, ...], int] = {}
+        self._tree = -1
+        self._path: list[int] = []
+
+    def edit(self, keep: int, tokens: Sequence[int]) -> tuple[int, int]:
+        """Keep the first `keep` tokens of the current context, and append `tokens`."""
+        if keep == 0:
+            self._plant(tuple(tokens))
+        elif not self.forks and keep < len(self.trees[self._tree]):
+            self._plant((*self.trees[self._tree].tokens[:keep], *tokens))
+        else:
+            del self._path[keep:]
+            self.trees[self._tree].grow(self._path, tokens)
+        return self._tree, self._path[-1]
+
+    def add(self, context: Sequence[int]) -> tuple[int, int]:
+        """Place a whole context: in the current tree if it goes on from most of the one before."""
+        tokens = self.trees[self._tree].tokens if self.trees else []
+        pairs = zip(self._path, context[:-1], strict=False)
+        shared = sum(1 for _ in takewhile(lambda pair: tokens[pair[0]] == pair[1], pairs))
+        keep = shared if shared > 8 and 4 * shared >= 3 * len(self._path) and len(tokens) < 2 * shared + 128 else 0
+        return self.edit(keep, context[keep:])
+
+    def context(self, tree: int, node: int) -> list[int]:
+        return self.trees[tree].context(node)
+
+    def branch(self, keep: int, tokens: Sequence[int]) -> list[tuple[int, int]]:
+        """As `edit`, but says where each of the `tokens` lies."""
+        if not tokens:
+            return []
+        tree, _ = self.edit(keep, tokens)
+        return [(tree, node) for node in self._path[keep:]]
+
+    def _plant(self, prompt: tuple[int, ...]) -> None:
+        known = self._by_prompt.get(prompt) if self.forks else None
+        if known is not None and len(self.trees[known]) <= 2 * len(prompt) + 128:
+            self._tree, self._path = known, list(range(len(prompt)))
+            return
+        self._tree, self._path = len(self.trees), []
+        self._by_prompt[prompt] = self._tree
+        self.trees.append(Tree())
+        self.trees[-1].grow(self._path, prompt)
+
+    def batches(self, numbers: Sequence[int], budget: int) -> list[list[int]]:
+        """Split trees into batches of like size, with at most `budget` tokens once padded (or one tree)."""
+        batches: list[list[int]] = []
+        for number in sorted(numbers, key=lambda number: -len(self.trees[number])):
+            width = len(self.trees[batches[-1][0]]) if batches else 0
+            if batches and width * (len(batches[-1]) + 1) <= budget and 2 * len(self.trees[number]) >= width:
+                batches[-1].append(number)
+            else:
+                batches.append([number])
+        return batches
+
+    def stack(self, numbers: Sequence[int], device: torch.device) -> TreeBatch:
+        trees = [self.trees[number] for number in numbers]
+        width = max(map(len, trees))
+        tokens, depths = np.zeros((2, len(trees), width), np.int64)
+        chain = np.arange(width) - 1
+        parents = np.tile(chain, (len(trees), 1))
+        for row, tree in enumerate(trees):
+            size = len(tree)
+            tokens[row, :size], depths[row, :size], parents[row, :size] = tree.tokens, tree.depths, tree.parents
+        forks = (parents != chain).any(0).nonzero()[0]
+        mask = None
+        if len(forks):
+            sees, rows = np.tile(np.tri(width, dtype=bool), (len(trees), 1, 1)), np.arange(len(trees))
+            for node in range(forks[0], width):
+                sees[:, node, :node] = sees[rows, parents[:, node], :node]
+            mask = torch.from_numpy(sees)[:, None].to(device)
+        return TreeBatch(torch.from_numpy(tokens).to(device), torch.from_numpy(depths).to(device), mask)

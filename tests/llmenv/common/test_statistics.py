@@ -1,0 +1,55 @@
+import random
+from statistics import stdev
+
+import pytest
+
+from llmenv.common.statistics import Rate, difference, elo, mean
+
+
+@pytest.mark.parametrize(
+    ("successes", "total", "interval"),
+    [(81, 263, (0.2553, 0.3662)), (15, 148, (0.0624, 0.1605)), (0, 20, (0, 0.1611)), (20, 20, (0.8389, 1))],
+)
+def test_the_interval_has_wilsons_known_values(successes, total, interval):
+    assert Rate(successes, total).interval == pytest.approx(interval, abs=5e-5)
+
+
+def test_no_trials_give_no_value():
+    assert Rate(0, 0).to_dict() == {"value": None, "successes": 0, "total": 0, "interval": [0, 1]}
+
+
+def test_a_rate_prints_with_its_interval_and_sample_size():
+    assert str(Rate(81, 263)) == "30.8% (25.5%–36.6%, n=263)"
+
+
+def test_alike_samples_are_worth_one_a_position():
+    alike, unalike = Rate.pooled([(8, 8)] * 15 + [(0, 8)] * 133), Rate.pooled([(4, 8)] * 10)
+    assert (alike.total, alike.interval) == (8 * 148, pytest.approx(Rate(15, 148).interval))
+    assert unalike.interval == pytest.approx(Rate(40, 80).interval)
+
+
+def test_the_pooled_interval_covers_the_truth_95_times_in_100():
+    rng, covered = random.Random(0), 0
+    for _ in range(400):
+        chances = [rng.betavariate(0.3, 0.7) for _ in range(60)]
+        low, high = Rate.pooled([(sum(rng.random() < p for _ in range(8)), 8) for p in chances]).interval
+        covered += low < 0.3 < high
+    assert 0.92 <= covered / 400 <= 0.98
+
+
+@pytest.mark.parametrize(("count", "quantile"), [(2, 12.706), (6, 2.571), (11, 2.228), (101, 1.984)])
+def test_a_mean_has_students_interval(count, quantile):
+    values = list(range(count))
+    estimate = mean(values)
+    assert estimate.interval[1] - estimate.value == pytest.approx(quantile * stdev(values) / count**0.5, rel=1e-3)
+
+
+def test_elo_follows_the_logistic_curve_and_is_finite_at_the_ends():
+    assert elo(7600, 10_000).value == pytest.approx(200, abs=0.5)
+    low, high = elo(10, 10).interval
+    assert 0 < low < elo(10, 10).value < high < 2000
+    assert elo(0, 10).interval == pytest.approx((-high, -low))
+
+
+def test_a_difference_has_newcombes_known_interval():
+    assert difference(Rate(56, 70), Rate(48, 80)).interval == pytest.approx((0.0524, 0.3339), abs=5e-5)

@@ -1,0 +1,151 @@
+"""Reward terms. Each has a name, a weight, and a function of a batch of turns."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from llmenv.common.errors import InputError, RunError
+from llmenv.games import history
+from llmenv.games.games import Games
+from llmenv.games.record import Record
+from llmenv.games.starts import Starts
+from llmenv.games.state import State
+
+
+class Turn(NamedTuple):
+    """A legal move by the agent, in plain strings."""
+
+    position: str
+    """Before the move: a FEN in chess."""
+    move: str
+    """As people write it: SAN in chess."""
+    next_position: str
+    """After the move, and before any reply."""
+    history: tuple[str, ...]
+    """The earlier moves, written as `move` is."""
+    record: Record
+    """The game up to and including the move."""
+    wins: bool
+    """Whether the move wins the game."""
+
+
+class Turns(NamedTuple):
+    """One step of a batch, from the agent's side. Each tensor is [B]."""
+
+    games: Games
+    """As they stand after the move and any reply."""
+    before: State
+    played: Tensor
+    """The plies that each game had before the move."""
+    legal: Tensor
+    """The agent made a legal move of its own."""
+    changed: Tensor
+    """A move was played for it, legal or in place of an illegal one, or its game has just ended."""
+    result: Tensor
+    """1 or −1 where it has just won or lost."""
+
+    @property
+    def entry(self) -> Tensor:
+        """The move's history entry, and 0 on rows without a `legal` one."""
+        column = self.played.clamp(max=self.games.capacity)[:, None]
+        return self.games.moves.gather(1, column).squeeze(1).long() * self.legal
+
+    def on_host(self) -> list[Turn]:
+        """The `legal` rows."""
+        game = self.games.game
+        index = self.legal.nonzero().flatten()
+        before = self.before.take(index)
+        after = game.play(before, self.entry[index] // history.MARKS)
+        replies = (self.games.played - self.played - 1)[index].tolist()
+        columns = (game.describe(before), game.describe(after), (game.results(after) < 0).tolist(), replies)
+        turns = []
+        for (origin, line), position, following, wins, reply in zip(
+            self.games.lines(index.tolist()), *columns, strict=True
+        ):
+            line = line[: len(line) - reply]
+            *earlier, move = history.spell(line, game.notation())
+            record = Record(origin, history.spell(line, game.notation(game.plain)))
+            turns.append(Turn(position, move, following, tuple(earlier), record, wins))
+        return turns
+
+
+class Term(NamedTuple):
+    weight: float
+    function: Callable[[Turns], Tensor]
+    """Gives [B], with 0 on the rows that earn nothing."""
+    on_host: bool = False
+
+    def __call__(self, turns: Turns) -> Tensor:
+        return self.weight * self.function(turns)
+
+
+Rewards = Mapping[str, Term | Callable[[Turn], float]]
+
+
+def result(turns: Turns) -> Tensor:
+    return turns.result
+
+
+def legal(turns: Turns) -> Tensor:
+    return turns.legal.float()
+
+
+def material(turns: Turns) -> Tensor:
+    """The lead gained over a legal move and its reply."""
+    games = turns.games
+    rows = games.rows(turns.legal)
+    nothing = torch.zeros_like(turns.result)
+    if rows.empty:
+        return nothing
+    gain = games.game.material(games.states(rows)) - games.game.material(rows.take(turns.before))
+    return rows.put(nothing, gain) * (1 - 2 * games.side)
+
+
+def check(turns: Turns) -> Tensor:
+    """1 for a move that earns a mark: in chess, one that gives check."""
+    return (turns.entry % history.MARKS > 0).float()
+
+
+def host_term(weight: float, judge: Callable[[list[Turn]], Sequence[float]]) -> Term:
+    """A term whose `judge` gets the legal moves of a step as strings, and gives a number for each."""
+
+    def function(turns: Turns) -> Tensor:
+        values = torch.zeros_like(turns.result)
+        if turns.legal.any():
+            values[turns.legal] = torch.tensor(judge(turns.on_host()), dtype=values.dtype, device=values.device)
+        return values
+
+    return Term(weight, function, on_host=True)
+
+
+def as_terms(rewards: Rewards) -> dict[str, Term]:
+    """Terms by name, with each of a user's `f(turn) -> float` wrapped."""
+    if not isinstance(rewards, Mapping) or not all(isinstance(name, str) and name for name in rewards):
+        raise InputError('rewards must give each function a name, as in {"knights": f}')
+    return {name: each if isinstance(each, Term) else _wrap(name, each) for name, each in rewards.items()}
+
+
+def judge_moves(terms: Mapping[str, Term], starts: Starts, moves: Tensor) -> dict[str, Tensor]:
+    """[N] What each term pays for one legal move from each of the `starts`, outside an env."""
+    games = Games.at(starts, torch.zeros_like(moves))
+    everyone = games.live
+    games.play(moves, everyone)
+    turns = Turns(games, starts.state, torch.zeros_like(moves), everyone, everyone, games.settle())
+    return {name: term(turns) for name, term in terms.items()}
+
+
+def _wrap(name: str, reward: Callable[[Turn], float]) -> Term:
+    if not callable(reward):
+        raise InputError(f"the reward {name!r} must be a function of a turn, not {type(reward).__name__}")
+
+    def judge(turn: Turn) -> float:
+        value = reward(turn)
+        if not isinstance(value, Real) or not math.isfinite(value):
+            raise RunError(f"the reward {name!r} gave {value!r} for {turn.move} in {turn.position}")
+        return float(value)
+
+    return host_term(1.0, lambda turns: list(map(judge, turns)))
