@@ -81,7 +81,7 @@ def _uci(move: Move, mirror: int) -> str:
 
 @cache
 def notations() -> dict[str, Notation]:
-    """SAN, UCI, `mirrored` (UCI on a board that is mirrored when Black is to move), and `pieces` (`Ng1f3`, likewise)."""
+    """SAN and UCI, and two on a board that is mirrored for Black: `mirrored` (`g1f3`) and `pieces` (`Ng1f3`)."""
     san, uci, mirrored, lettered = ([""] * CODES_PER_MOVE for _ in range(4))
     for move in catalogue()[1:]:
         white, black = _uci(move, 0), _uci(move, 56)

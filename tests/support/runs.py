@@ -41,7 +41,7 @@ ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
 
 
 def build(world=None, rewards=None, **changes):
-    config = load_recipe("quickstart", SMALL | changes)
+    config = load_recipe("moves", SMALL | changes)
     return build_trainer(config, world or World("cpu"), Extensions(rewards=rewards or {}), ExitStack())[0]
 
 

@@ -62,7 +62,7 @@ def test_a_truncated_download_is_an_error(read, compress):
         (b" \n\n", "empty"),
         (random.Random(0).randbytes(5000), "binary"),
         (b"PK\x03\x04", "zip archive"),
-        (b"\x1f\x8b\x08not gzip at all", "damaged"),
+        (b"\x1f\x8b\x08" + bytes(7) + b"not gzip at all", "damaged"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
