@@ -111,7 +111,8 @@ def _default_recipe(settings: Mapping[str, Any]) -> str:
         return "quickstart"
     from llmenv.policies.lm.loading import read_card
 
-    return "quickstart" if read_card(model).format in ("squares", "pieces") else "openings"
+    format = read_card(model).format
+    return "quickstart" if format == "pieces" else "moves" if format == "squares" else "openings"
 
 
 def _resumed(path: Path, overrides: Mapping[str, Any], given: list[str]) -> TrainConfig:

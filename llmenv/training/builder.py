@@ -128,7 +128,7 @@ def _reward_terms(
 ) -> tuple[dict[str, Term], Starts | None]:
     """The terms beyond those of `make`, and the starts if they are puzzles."""
     reward = config.reward
-    terms = tensor_terms(reward, config.ppo.gamma)
+    terms = tensor_terms(reward)
     starts = None
     if reward.engine:
         engines = cleanup.enter_context(closing(EngineReward(game, reward.engine_player, reward.engines)))

@@ -55,19 +55,19 @@ def test_evaluate_pays_the_same_terms():
 
 
 @pytest.mark.parametrize("compact", [True, False])
-def test_shaping_cannot_be_farmed_as_every_finished_game_sums_to_the_same(compact):
-    rewards = tensor_terms(RewardConfig(shaping=1), gamma=0.9)
+def test_shaping_cannot_be_farmed_as_its_sum_follows_from_the_result(compact):
+    rewards = tensor_terms(RewardConfig(shaping=1))
     options = {"positions": ["7k/8/5K2/8/8/8/8/Q7 w - - 80 60"], "on_illegal": "retry", "rewards": rewards}
     env = envs.make(num_envs=24, compact=compact, **options)
     steps = envs.rollout(env, 150, envs.Sloppy(env, slips=0.15))["next"]
     first_game = steps["done"].cumsum(1) - steps["done"].long() == 0
-    discount = 0.9 ** (steps["moved"].cumsum(1) - steps["moved"].long())
-    sums = (steps["reward/shaping"] * discount * first_game).sum((1, 2))[steps["done"].any(1).flatten()]
-    assert len(sums) > 20 and sums.max() < -8
+    shaping, result = ((steps[f"reward/{name}"] * first_game).sum((1, 2)) for name in ("shaping", "result"))
+    sums = (shaping - 20 * result)[steps["done"].any(1).flatten()]
+    assert len(sums) > 20 and sums.max() < -8 and result.max() == 1
     torch.testing.assert_close(sums, sums[:1].expand_as(sums), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(("move", "reward"), [(" Ra8", 0), (" Ra7", -3)])
 def test_the_search_reward_is_the_capped_regret(move, reward):
-    env = envs.make(positions=[ROOK], rewards=tensor_terms(RewardConfig(search=1), gamma=1))
+    env = envs.make(positions=[ROOK], rewards=tensor_terms(RewardConfig(search=1)))
     assert envs.Table(env).say(move)["reward/search"].item() == reward

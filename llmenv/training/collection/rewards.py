@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
@@ -26,20 +26,20 @@ POTENTIAL_LIMIT = 20.0
 _CACHED = 200_000
 
 
-def tensor_terms(config: RewardConfig, gamma: float) -> dict[str, Term]:
+def tensor_terms(config: RewardConfig) -> dict[str, Term]:
     """The terms that run on the device, where they have a weight."""
     terms = {
         "check": Term(config.check, check),
-        "shaping": Term(config.shaping, partial(shaping, gamma)),
+        "shaping": Term(config.shaping, shaping),
         "search": Term(config.search, regret),
     }
     return {name: term for name, term in terms.items() if term.weight}
 
 
-def shaping(gamma: float, turns: Turns) -> Tensor:
-    """γ × the potential after a move and its reply, less the one before. A finished game has none.
+def shaping(turns: Turns) -> Tensor:
+    """The potential after a move and its reply, less the one before. A finished game's is its result × the limit.
 
-    The discounted sum over any finished game is thus the same, minus its start's potential: it cannot be farmed.
+    The sum over a game thus depends on its start and its result alone, and no position is worth more than a win.
     """
     games = turns.games
     rows = games.rows(turns.changed)
@@ -51,8 +51,10 @@ def shaping(gamma: float, turns: Turns) -> Tensor:
         lead = games.game.advantage(state) * torch.where(state.turn == rows.take(games.side), 1, -1)
         return POTENTIAL_LIMIT * (lead / POTENTIAL_LIMIT).tanh()
 
-    after = potential(games.states(rows)) * ~rows.take(games.terminated)
-    return rows.put(nothing, gamma * after - potential(rows.take(turns.before)))
+    after = torch.where(
+        rows.take(games.terminated), POTENTIAL_LIMIT * rows.take(turns.result), potential(games.states(rows))
+    )
+    return rows.put(nothing, after - potential(rows.take(turns.before)))
 
 
 def regret(turns: Turns) -> Tensor:

@@ -94,17 +94,19 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: the recipe is empty")
     if path.parent == BUILT_IN and "base" not in values:
         return values
-    base = values.pop("base", "quickstart")
+    base = values.pop("base", "moves")
     if base not in built_in():
         raise InputError(f"{path}: base must be one of {', '.join(built_in())}, not {base!r}")
     return _overlay(_read(BUILT_IN / f"{base}.toml"), values)
 
 
 def _overlay(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A new budget replaces the old one, of whichever kind, and a single opponent replaces a list."""
+    """A new budget replaces the old one, of whichever kind, a single opponent replaces a list, and none ends whole games."""
     replaced = [*_BUDGETS] if any(overrides.get(key) is not None for key in _BUDGETS) else []
     if any(overrides.get(key, values.get(key)) != values.get(key) for key in ("env.opponent", "env.opponents")):
         replaced += ["env.opponents", "env.weights"]
+    if overrides.get("env.opponent") == "none":
+        replaced.append("env.max_moves")
     return {key: value for key, value in values.items() if key not in replaced} | dict(overrides)
 
 

@@ -23,7 +23,7 @@ from tests.support.runs import SMALL, WINDOWS, flags
 
 
 def train(folder, **options):
-    return llmenv.train("quickstart", out=folder, settings=SMALL | options.pop("settings", {}), **options)
+    return llmenv.train("moves", out=folder, settings=SMALL | options.pop("settings", {}), **options)
 
 
 def lines(result, phase="ppo"):
