@@ -51,7 +51,7 @@ SEARCHING = {
     "format": "pieces",
     "legal_only": True,
     "opponent": "search",
-    "rewards": tensor_terms(RewardConfig(check=1, shaping=1, search=1), gamma=0.9),
+    "rewards": tensor_terms(RewardConfig(check=1, shaping=1, search=1)),
 }
 
 
