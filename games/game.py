@@ -68,6 +68,8 @@ class Game(ABC, Generic[S]):
     """No position has more legal moves."""
     plain: str
     """The name of the notation that `Record` uses."""
+    position_name = "position"
+    """What people call the text that `describe` writes."""
     on_host: bool = False
     """Whether the rules read tensors on the host, which rules out compiling."""
     device: torch.device = torch.device("cpu")

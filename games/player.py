@@ -1,13 +1,15 @@
 """Whatever chooses whole moves."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from llmenv.common.errors import InputError, RunError
+from llmenv.games import noise
 from llmenv.games.game import NO_MOVE, Game
 from llmenv.games.games import Games
 from llmenv.games.record import Record
@@ -32,6 +34,29 @@ class Reply(NamedTuple):
     """The code, or `NO_MOVE` if the answer is no legal move in the format's notation and markers."""
     error: str | None = None
     """Why the request failed. Then the player has given no answer, legal or not."""
+    unanswered: Literal["cut off", "refused"] | None = None
+    """Why there is no answer, though the request went well."""
+    tokens: tuple[int, ...] = ()
+    """The ids that a local model sampled for `text`."""
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    seconds: float | None = None
+    """How long a server took."""
+    cost: float | None = None
+
+
+class Journal(Protocol):
+    """Where a player's replies are kept, so that none has to be asked for twice."""
+
+    def recall(self, key: int) -> Reply | None: ...
+
+    def record(self, key: int, reply: Reply) -> None: ...
+
+    def check_budget(self) -> None:
+        """Raise `RunError` if no more may be spent."""
+
+
+Ask = Callable[[Games, Tensor, Tensor], Iterator[tuple[int, Reply]]]
 
 
 class BasePlayer(ABC):
@@ -47,7 +72,12 @@ class BasePlayer(ABC):
     samples = 8
     """First tries that an evaluation asks for in each position, unless told otherwise."""
     settings: tuple[str, ...] = ()
-    """The attributes that `configured` may change."""
+    """The attributes that `configured` may change, beside `journal`."""
+    seeded = False
+    """Whether its moves follow from the games' randomness alone, and cost too little to be worth a journal."""
+    priced = False
+    """Whether its replies have a cost."""
+    journal: Journal | None = None
 
     @abstractmethod
     def __call__(self, games: Games, mask: Tensor) -> Tensor: ...
@@ -61,21 +91,41 @@ class BasePlayer(ABC):
         """How many different tries it makes at a move."""
         return 1
 
-    def choose(self, games: Games, mask: Tensor) -> tuple[Tensor, dict[int, str]]:
-        """As calling it, but a failed request gives `NO_MOVE` and its cause, by row, instead of raising."""
-        return self(games, mask), {}
+    def choose(self, games: Games, mask: Tensor) -> tuple[Tensor, dict[int, Reply]]:
+        """As calling it, but a row that failed or was never answered gives `NO_MOVE` and its last reply."""
+        if self.journal is None or self.seeded:
+            return self(games, mask), {}
+        moves = {row: reply.move for row, reply in self.replies(games, mask, games.draw())}
+        return torch.tensor([moves.get(row, NO_MOVE) for row in range(len(games))], device=games.device), {}
 
-    def replies(self, games: Games, mask: Tensor, keys: Tensor) -> Iterator[tuple[int, list[Reply]]]:
-        """Each row under `mask` as it finishes, with its tries up to the first legal one. `keys` [B] seed them."""
+    def replies(self, games: Games, mask: Tensor, keys: Tensor) -> Iterator[tuple[int, Reply]]:
+        """Each try on the rows under `mask`, as it finishes, up to the first legal one. `keys` [B] seed them."""
+        return self._recall_or(self._ask, games, mask, keys)
+
+    def _recall_or(self, ask: Ask, games: Games, mask: Tensor, keys: Tensor) -> Iterator[tuple[int, Reply]]:
+        """One try a row: from the journal if it is there, and otherwise asked for and recorded."""
+        if self.journal is None or self.seeded:
+            yield from ask(games, mask, keys)
+            return
+        names = noise.mix(keys, games.game.fingerprint(games.state)).tolist()
+        mask = mask.clone()
+        for row in mask.nonzero().flatten().tolist():
+            if (reply := self.journal.recall(names[row])) is not None:
+                mask[row] = False
+                yield row, reply
+        for row, reply in ask(games, mask, keys) if mask.any() else ():
+            self.journal.record(names[row], reply)
+            yield row, reply
+
+    def _ask(self, games: Games, mask: Tensor, keys: Tensor) -> Iterator[tuple[int, Reply]]:
         moves = self(games, mask) * mask
         wrong = (moves != NO_MOVE) & (games.game.all_legal(games.state) != moves[:, None]).all(1)
         if wrong.any():
-            raise RunError(
-                f"the player chose a move that is not legal in {games.game.describe(games.state)[wrong.int().argmax()]}"
-            )
+            position = games.game.describe(games.state)[wrong.int().argmax()]
+            raise RunError(f"the player chose a move that is not legal in {position}")
         words = games.game.notation().words
         for row, move in zip(mask.nonzero().flatten().tolist(), moves[mask].tolist(), strict=True):
-            yield row, [Reply(words[move], words[move], move)]
+            yield row, Reply(words[move], words[move], move)
 
     def score_moves(self, starts: Starts, moves: Tensor) -> Tensor:
         """[N, M] How good it finds each of the legal `moves` [N, M], in pawns. −inf for `NO_MOVE`."""
@@ -92,7 +142,8 @@ class BasePlayer(ABC):
     @contextmanager
     def configured(self, **values: Any) -> Iterator[None]:
         """Change `settings` for a while. A value of None, or a setting that it lacks, is passed over."""
-        changes = {name: value for name, value in values.items() if value is not None and name in self.settings}
+        known = (*self.settings, "journal")
+        changes = {name: value for name, value in values.items() if value is not None and name in known}
         before = {name: getattr(self, name) for name in changes}
         vars(self).update(changes)
         try:
@@ -117,6 +168,12 @@ class Analyst(Protocol):
         """The mover's chance of winning, from 0 to 1."""
 
     def best_move(self, record: Record) -> str | None: ...
+
+    def levels(self) -> list[str]:
+        """Options that weaken it by degrees, the weakest first."""
+
+    def lowest_elo(self) -> int | None:
+        """The rating of the first of `levels` on its makers' scale, if that is calibrated."""
 
     def close(self) -> None: ...
 

@@ -1,12 +1,16 @@
 """The ways in which a game offers to write its positions and moves. Transforms turn them into tokens."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, asdict, dataclass, field
 from typing import Any
 
 from torch import Tensor
 
 from llmenv.common.errors import InputError
+
+MAX_TURNS = 500
+FEEDBACK = "{reason} Answer again, with a legal move."
+_CHAT_FIELDS = ("system", "turns", "follow_up", "feedback", "chat_options")
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,17 +72,22 @@ class Listing(Grid):
 
 @dataclass(frozen=True)
 class Template:
-    """A fresh prompt for each move, written from a text with fields.
+    """A prompt written from a text with fields: afresh for each move, or as the turns of a conversation.
 
     Args:
-        text: The prompt. `{position}`, `{board}`, `{side}`, `{legal_moves}` and `{history}` are filled
-            in, and all other braces stay as they are.
+        text: The prompt. `{position}`, `{board}`, `{side}`, `{legal_moves}`, `{history}` and `{last_move}`
+            are filled in, and all other braces stay as they are.
         answer: How the move is given, as in `I choose {move}!`. With nothing after `{move}`, the move
             ends at white space.
         notation: The name of one of the game's notations. The default is its first.
         chat: Send the text as a user message through the tokenizer's chat template.
         reasoning: Tokens that the model may write before the answer. With 0, the prompt ends with the
             part of `answer` before the move.
+        system: A system prompt. This and the rest need `chat`. Each of the texts may hold the fields.
+        turns: How many earlier turns stay in the conversation.
+        follow_up: The text of each turn after the first. The default is `text`.
+        feedback: The message after an illegal answer, with `{reason}`. Without it, the answer is taken back.
+        chat_options: Arguments for the chat template. `enable_thinking` defaults to whether there is `reasoning`.
     """
 
     text: str
@@ -86,6 +95,12 @@ class Template:
     notation: str | None = None
     chat: bool = False
     reasoning: int = 0
+    _: KW_ONLY
+    system: str = ""
+    turns: int = 0
+    follow_up: str = ""
+    feedback: str = ""
+    chat_options: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         if self.answer.count("{move}") != 1:
@@ -94,6 +109,16 @@ class Template:
             raise InputError(f"reasoning is a number of tokens, not {self.reasoning}")
         if self.reasoning and not (self.opener and self.closer):
             raise InputError(f"with reasoning, the answer {self.answer!r} needs text on both sides of {{move}}")
+        if not 0 <= self.turns <= MAX_TURNS:
+            raise InputError(f"turns must be from 0 to {MAX_TURNS}, not {self.turns}")
+        if not self.chat and (given := [name for name in _CHAT_FIELDS if getattr(self, name)]):
+            raise InputError(f"{given[0]} needs a chat format")
+        if self.chat_options.get("enable_thinking") and not self.reasoning:
+            raise InputError("enable_thinking needs a budget: set reasoning to a number of tokens")
+
+    def to_dict(self) -> dict[str, Any]:
+        """The arguments that make it again, without the chat's that are unused."""
+        return {name: value for name, value in asdict(self).items() if value or name not in _CHAT_FIELDS}
 
     @property
     def opener(self) -> str:

@@ -4,9 +4,11 @@ from . import transforms as transforms
 from .common.errors import InputError as InputError
 from .common.errors import RunError as RunError
 from .evaluation import evaluate as evaluate
+from .evaluation import rate as rate
 from .factory import make as make
 from .games.chess.checking import check as check
 from .games.styles import Template as Template
 from .players import find_player as find_player
 from .playing import play as play
+from .text import TextEnv as TextEnv
 from .training.api import train as train

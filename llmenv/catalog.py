@@ -23,11 +23,13 @@ def find_game(game: str | Game, device: str | torch.device = "cpu") -> Game:
 
 
 def find_device(device: str | torch.device) -> torch.device:
-    """A device that exists on this machine, with its index."""
+    """A device that exists on this machine, with its index. `auto` is CUDA, or else MPS, or else the CPU."""
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:
         device = torch.device(device)
     except RuntimeError:
-        raise InputError(f"unknown device {device!r}: use cpu, cuda or cuda:N") from None
+        raise InputError(f"unknown device {device!r}: use cpu, cuda, cuda:N, mps or auto") from None
     if device.type in ("cpu", "meta"):
         return torch.device(device.type)
     accelerator = torch.accelerator.current_accelerator(check_available=True)

@@ -9,6 +9,7 @@ import torch
 
 from llmenv.catalog import find_game
 from llmenv.common.errors import InputError
+from llmenv.common.limits import MAX_MOVES, MAX_ROWS
 from llmenv.games.game import Game
 from llmenv.games.games import Games
 from llmenv.games.player import Player
@@ -24,6 +25,7 @@ from llmenv.transforms.score import Scorer
 from llmenv.transforms.vocabulary import Tokenizer
 
 Positions = Starts | str | os.PathLike[str] | Sequence[str | Record]
+_MOST = {"num_envs": MAX_ROWS, "max_moves": MAX_MOVES}
 
 
 def make(
@@ -40,6 +42,7 @@ def make(
     random_plies: int | tuple[int, int] = 0,
     max_moves: int = 500,
     max_context: int | None = None,
+    stop_tokens: Sequence[int] | None = None,
     penalty: float = 1.0,
     result: float = 1.0,
     material: float = 0.0,
@@ -65,25 +68,24 @@ def make(
         random_plies: Random moves to make first: that many, or a number in that range.
         max_moves: The model's moves before a game is truncated.
         max_context: The tokens before a game is truncated. The default is the tokenizer's limit.
+        stop_tokens: Special tokens that end a turn, beside EOS. The default is the saved generation config's.
         penalty: The cost of an illegal attempt.
         result, material, legal, scorers, rewards: What moves earn. See `Score`.
         history: Also write the moves so far as a string, under `san` in chess. This is slow.
         compile: Run each step as one compiled graph.
         seed: One for the batch, or one a row.
     """
-    _check_counts(num_envs=num_envs, max_moves=max_moves, max_context=1 if max_context is None else max_context)
-    _check_rewards(penalty=penalty, result=result, material=material, legal=legal)
+    check_counts(num_envs=num_envs, max_moves=max_moves, max_context=1 if max_context is None else max_context)
+    check_rewards(penalty=penalty, result=result, material=material, legal=legal)
     rules, tokenizer = find_game(game, device), _find_tokenizer(tokenizer)
-    if opponent is None and color != "mover":
-        raise InputError(f"color={color!r} needs an opponent: without one, the model moves for both sides")
-    starts = _find_starts(rules, positions, random_plies, 0 if isinstance(seed, Sized) else int(seed))
+    starts = find_starts(rules, positions, random_plies, 0 if isinstance(seed, Sized) else int(seed))
     games = Games(rules, num_envs, starts, seed=seed, capacity=2 * max_moves + 2, compact=False if compile else None)
-    prompts = make_format(games, tokenizer, format)
+    prompts = make_format(games, tokenizer, format, stop_tokens=stop_tokens)
     append = AppendToken(games, prompts.reader, on_illegal, penalty=penalty)
 
     # An action passes from the last of these to the first, and on to the board. Its result passes from first to last.
     stack = [
-        Opponent(games, find_player(opponent, rules), color) if opponent is not None else None,
+        make_opponent(games, opponent, color),
         Score(games, result=result, material=material, legal=legal, scorers=scorers, rewards=rewards),
         MoveLimit(games, max_moves),
         History(games) if history else None,
@@ -97,13 +99,21 @@ def make(
     return env
 
 
-def _check_counts(**counts: object) -> None:
+def make_opponent(games: Games, opponent: str | Player | None, color: str) -> Opponent | None:
+    if opponent is None and color != "mover":
+        raise InputError(f"color={color!r} needs an opponent: without one, the model moves for both sides")
+    return None if opponent is None else Opponent(games, find_player(opponent, games.game), color)
+
+
+def check_counts(**counts: object) -> None:
     for name, value in counts.items():
         if not isinstance(value, Integral) or int(value) < 1:
             raise InputError(f"{name} must be at least 1, and a whole number, not {value!r}")
+        if int(value) > _MOST.get(name, math.inf):
+            raise InputError(f"{name} is {value:,}, over the limit of {_MOST[name]:,}")
 
 
-def _check_rewards(**rewards: object) -> None:
+def check_rewards(**rewards: object) -> None:
     for name, value in rewards.items():
         if not isinstance(value, Real) or not math.isfinite(value):
             raise InputError(f"{name} must be a finite number, not {value!r}")
@@ -122,7 +132,7 @@ def _context_of(tokenizer: Tokenizer) -> int | None:
     return tokenizer.model_max_length if tokenizer.model_max_length < 2**30 else None
 
 
-def _find_starts(game: Game, positions: Positions | None, plies: int | tuple[int, int], seed: int) -> Starts:
+def find_starts(game: Game, positions: Positions | None, plies: int | tuple[int, int], seed: int) -> Starts:
     if names_a_position(positions):
         positions = [str(positions)]
     if isinstance(positions, str | os.PathLike):

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,11 @@ def find_player(
     answer: str | None = None,
     reasoning: int | None = None,
     list_moves: bool = False,
+    system: str | None = None,
+    turns: int | None = None,
+    follow_up: str | None = None,
+    feedback: bool | str | None = None,
+    chat_options: Mapping[str, Any] | None = None,
 ) -> Player:
     """The player that a name stands for. A `Player` is returned as it is.
 
@@ -55,6 +60,7 @@ def find_player(
         device: Where a local model runs. The default is the game's.
         template, answer, reasoning: Replace the `text`, `answer` and `reasoning` of the format's `Template`.
         list_moves: Add the legal moves to the prompt.
+        system, turns, follow_up, feedback, chat_options: As in `Template`. `feedback=True` takes the usual text.
     """
     if not isinstance(player, str | os.PathLike):
         if not callable(player) or isinstance(player, torch.nn.Module):
@@ -69,7 +75,19 @@ def find_player(
 
     def style(saved: str | Style | None, chat: bool) -> Style:
         default = saved or ("chat" if chat and "chat" in game.formats else None)
-        return restyle(game, given or find_style(game, default), template, answer, reasoning, list_moves)
+        return restyle(
+            game,
+            given or find_style(game, default),
+            template=template,
+            answer=answer,
+            reasoning=reasoning,
+            list_moves=list_moves,
+            system=system,
+            turns=turns,
+            follow_up=follow_up,
+            feedback=feedback,
+            chat_options=chat_options,
+        )
 
     if isinstance(name, str) and name in _SIMPLE:
         return _SIMPLE[name]()
@@ -78,7 +96,8 @@ def find_player(
     if isinstance(name, str) and _SEARCH.fullmatch(name):
         return SearchPlayer(**parse_options(name, SearchOptions)[1].model_dump())
     if isinstance(name, str) and name.startswith(_ENDPOINT):
-        from llmenv.policies.endpoint import Endpoint, EndpointPlayer
+        from llmenv.policies.endpoint import Endpoint
+        from llmenv.policies.remote import EndpointPlayer
 
         if legal_only:
             raise InputError("an endpoint cannot be held to legal moves: that needs a local model")

@@ -10,7 +10,7 @@ Content = TypeVar("Content")
 
 class Request(NamedTuple, Generic[Content]):
     prompts: dict[int, Content]
-    """By row: token ids, or text for a server that keeps its tokenizer to itself."""
+    """By row: token ids, or text or messages for a server that keeps its tokenizer to itself."""
     keys: Tensor
     """[B] Each row's source of randomness."""
     temperature: float
@@ -18,11 +18,14 @@ class Request(NamedTuple, Generic[Content]):
 
 class Completion(NamedTuple):
     text: str
-    stop: Literal["stop", "length", "error"]
+    stop: Literal["stop", "length", "refusal", "error"]
     tokens: tuple[int, ...] = ()
-    """As sampled, with the one that stopped it. A server gives none."""
+    """The ids of `text`, as sampled. A server gives none."""
     log_probs: tuple[float, ...] = ()
     error: str | None = None
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    seconds: float | None = None
 
 
 class Generator(Protocol[Content]):

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,8 +13,10 @@ from llmenv.common.errors import RunError
 from llmenv.games import noise
 from llmenv.games.game import NO_MOVE, Game
 from llmenv.games.games import Games
+from llmenv.games.history import MARKS
 from llmenv.games.player import BasePlayer, Reply
 from llmenv.games.styles import Template
+from llmenv.transforms.chat import Conversation, Message
 from llmenv.transforms.formats import Renderer
 
 
@@ -32,39 +34,76 @@ class LanguagePlayer(BasePlayer):
         self.notation = renderer.style.notation
         self.temperature = temperature
         self.attempts = attempts
+        self._last: dict[int, tuple[str | None, list[int], Conversation]] = {}
+        """By row: the origin and the moves of the game in which it last moved, and the conversation up to there."""
 
     @abstractmethod
-    def ask(self, games: Games, mask: Tensor, keys: Tensor) -> Iterator[tuple[int, Reply]]:
-        """One try on each row under `mask`, as it finishes."""
+    def ask(
+        self, conversations: dict[int, Conversation], games: Games, mask: Tensor, keys: Tensor
+    ) -> Iterator[tuple[int, Reply]]:
+        """One try on each row under `mask`, as it finishes. The rows' `conversations` are given if they matter."""
+
+    @abstractmethod
+    def as_message(self, reply: Reply) -> Message: ...
 
     @property
     def tries(self) -> int:
-        return self.attempts if self.temperature else 1  # At 0, a retry would repeat the first.
+        # At temperature 0, a retry that is told nothing would repeat the first.
+        return self.attempts if self.temperature or getattr(self.style, "feedback", "") else 1
 
     def __call__(self, games: Games, mask: Tensor) -> Tensor:
-        moves, errors = self.choose(games, mask)
-        if errors:
-            raise RunError(f"a request to {self.name} failed: {errors[min(errors)]}")
+        moves, missing = self.choose(games, mask)
+        if errors := [missing[row].error for row in sorted(missing) if missing[row].error]:
+            raise RunError(f"a request to {self.name} failed: {errors[0]}")
         return moves
 
-    def choose(self, games: Games, mask: Tensor) -> tuple[Tensor, dict[int, str]]:
-        last = {row: replies[-1] for row, replies in self.replies(games, mask, games.draw())}
-        moves = [last[row].move if row in last else NO_MOVE for row in range(len(games))]
-        return torch.tensor(moves, device=games.device), {row: each.error for row, each in last.items() if each.error}
-
-    def replies(self, games: Games, mask: Tensor, keys: Tensor) -> Iterator[tuple[int, list[Reply]]]:
+    def choose(self, games: Games, mask: Tensor) -> tuple[Tensor, dict[int, Reply]]:
+        rows = mask.nonzero().flatten().tolist()
+        lines = dict(zip(rows, games.lines(rows), strict=True)) if self.renderer.converses else {}
+        conversations = self._begin_turn(games, {row: self._earlier(row, *line) for row, line in lines.items()})
         tried: dict[int, list[Reply]] = defaultdict(list)
+        for row, reply in self._converse(conversations, games, mask, games.draw()):
+            tried[row].append(reply)
+        last = {row: replies[-1] for row, replies in tried.items()}
+        for row, (origin, line) in lines.items():
+            moves = [entry // MARKS for entry in line] + [last[row].move]
+            self._last[row] = (origin, moves, [*conversations[row], self.as_message(last[row])])
+        missing = {
+            row: reply for row, reply in last.items() if reply.error or all(each.unanswered for each in tried[row])
+        }
+        moves = [last[row].move if row in last else NO_MOVE for row in range(len(games))]
+        return torch.tensor(moves, device=games.device), missing
+
+    def replies(self, games: Games, mask: Tensor, keys: Tensor) -> Iterator[tuple[int, Reply]]:
+        rows = mask.nonzero().flatten().tolist() if self.renderer.converses else []
+        return self._converse(self._begin_turn(games, {row: [] for row in rows}), games, mask, keys)
+
+    def _converse(
+        self, conversations: dict[int, Conversation], games: Games, mask: Tensor, keys: Tensor
+    ) -> Iterator[tuple[int, Reply]]:
+        """Each try. Rejected ones and their feedback are added to the `conversations`."""
+        ask = partial(self.ask, conversations)
         for attempt in range(self.attempts):
             if not mask.any():
                 return
             again = [False] * len(games)
-            for row, reply in self.ask(games, mask, noise.mix(keys, -attempt) if attempt else keys):
-                tried[row].append(reply)
-                again[row] = not (reply.move or reply.error or attempt + 1 == self.attempts)
-                if not again[row]:
-                    yield row, tried[row]
+            for row, reply in self._recall_or(ask, games, mask, noise.mix(keys, -attempt) if attempt else keys):
+                again[row] = not (reply.move or reply.error)
+                if again[row] and row in conversations:
+                    conversations[row] = self.renderer.ask_again(games, row, conversations[row], self.as_message(reply))
+                yield row, reply
             mask = torch.tensor(again, device=games.device)
+
+    def _begin_turn(self, games: Games, earlier: dict[int, Conversation]) -> dict[int, Conversation]:
+        begun = self.renderer.ask(games, list(earlier), list(earlier.values())) if earlier else []
+        return dict(zip(earlier, begun, strict=True))
+
+    def _earlier(self, row: int, origin: str | None, line: list[int]) -> Conversation:
+        """The row's conversation, if this game goes on from the player's last move in it."""
+        known_origin, moves, conversation = self._last.get(row, (None, [], []))
+        goes_on = origin == known_origin and len(line) - len(moves) in (0, 1)
+        return conversation if goes_on and [entry // MARKS for entry in line[: len(moves)]] == moves else []
 
     def setup(self) -> dict[str, Any]:
         setup = {"format": self.renderer.name or "custom", "temperature": self.temperature, "legal_only": False}
-        return setup | ({"template": asdict(self.style)} if isinstance(self.style, Template) else {})
+        return setup | ({"template": self.style.to_dict()} if isinstance(self.style, Template) else {})

@@ -12,12 +12,16 @@ from llmenv.games.player import BasePlayer
 class RandomPlayer(BasePlayer):
     """Plays a uniformly random legal move."""
 
+    seeded = True
+
     def __call__(self, games: Games, mask: Tensor) -> Tensor:
         return games.random_moves(mask)
 
 
 class GreedyPlayer(BasePlayer):
     """Takes the most that one move can win (material, in chess), and picks at random among equals."""
+
+    seeded = True
 
     def __call__(self, games: Games, mask: Tensor) -> Tensor:
         rows, chosen = games.rows(mask), torch.zeros_like(games.played)

@@ -29,6 +29,8 @@ class SearchOptions(Options):
 class SearchPlayer(BasePlayer):
     """Plays the best move by `search`, at random among equals. A `temperature`, in pawns, samples from the scores."""
 
+    seeded = True
+
     def __init__(self, depth: int = 1, temperature: float = 0.0) -> None:
         self.depth = depth
         self.temperature = temperature

@@ -17,6 +17,26 @@ from llmenv.transforms.readers import Reader, Reading
 OnIllegal = Literal["retry", "forfeit", "random"]
 
 
+def count_attempts(on_illegal: OnIllegal, attempts: int) -> int:
+    if on_illegal not in get_args(OnIllegal):
+        raise InputError(f"on_illegal must be retry, forfeit or random, not {on_illegal!r}")
+    if attempts < 1:
+        raise InputError(f"attempts must be at least 1, not {attempts}")
+    return attempts if on_illegal == "retry" else 1
+
+
+def rule_on(
+    games: Games, move: Tensor, ended: Tensor, failures: Tensor, attempts: int, on_illegal: OnIllegal
+) -> tuple[dict[str, Tensor], Tensor]:
+    """For attempts that have `ended` [B] with `move` [B]: the game env's input, and [B] the runs of failures."""
+    legal = move != 0
+    illegal = ended & ~legal
+    failures = (failures + illegal) * ~legal
+    if on_illegal == "random":
+        move = torch.where(illegal, games.random_moves(illegal), move)
+    return {"move": move, "ready": legal | (illegal & (failures >= attempts)), "rejected": illegal}, failures
+
+
 class AppendToken(GameTransform):
     """Gathers one token a step, and hands the game a move once a whole legal one has been written.
 
@@ -40,12 +60,11 @@ class AppendToken(GameTransform):
         attempts: int = 5,
     ) -> None:
         super().__init__(games)
-        if on_illegal not in get_args(OnIllegal):
-            raise InputError(f"on_illegal must be retry, forfeit or random, not {on_illegal!r}")
-        if attempts < 1:
-            raise InputError(f"attempts must be at least 1, not {attempts}")
-        self.reader, self.on_illegal, self.penalty, self.on_host = reader, on_illegal, penalty, reader.on_host
-        self.attempts = attempts if on_illegal == "retry" else 1
+        self.reader = reader
+        self.on_illegal = on_illegal
+        self.penalty = penalty
+        self.on_host = reader.on_host
+        self.attempts = count_attempts(on_illegal, attempts)
         self._word_of_move = reader.lexicon.word_of_move.to(games.device).int()
         self._padding = len(reader.lexicon.words)
         self.failures = self.listed = torch.zeros_like(games.played)
@@ -60,15 +79,10 @@ class AppendToken(GameTransform):
         if (stepping := tensordict.get("_step", None)) is not None:
             active = active & stepping.reshape(-1)
         reading = self.reader.read(token, active)
-        move = self.match(reading)
-        legal = move != 0
-        illegal = reading.ended & ~legal
-        self.failures = (self.failures + illegal) * ~legal
-        gives_up = illegal & (self.failures >= self.attempts)
-        if self.on_illegal == "random":
-            move = torch.where(illegal, games.random_moves(illegal), move)
-        entries = {"move": move, "ready": legal | gives_up, "rejected": illegal, "pending": active ^ reading.ended}
-        return tensordict.update(entries)
+        entries, self.failures = rule_on(
+            games, self.match(reading), reading.ended, self.failures, self.attempts, self.on_illegal
+        )
+        return tensordict.update(entries | {"pending": active ^ reading.ended})
 
     def _token(self, tensordict: TensorDictBase) -> Tensor:
         token, size = tensordict.get("action", None), self.reader.lexicon.vocabulary.size

@@ -55,6 +55,24 @@ class Lexicon:
         return bisect_left(self.words, prefix), bisect_left(self.words, prefix + "\U0010ffff")
 
     @cached_property
+    def endings(self) -> tuple[list[int], list[int]]:
+        """The columns by which the mask ends a move, and all other tokens by which a model may: suffixes too."""
+        pieces = self.vocabulary.pieces
+        suffixes = tuple(mark[0] for mark in self.marks if mark)
+        if self.prefix_free:
+            return [], []
+        if self.closer:
+            columns = [
+                n for n, token in enumerate(self.tokens) if pieces[token] and self.closer.startswith(pieces[token])
+            ]
+            others = [n for n, piece in enumerate(pieces) if piece[:1].isspace() or piece.startswith(self.closer)]
+        else:
+            columns = [self.end_column]
+            others = self.vocabulary.enders
+        others = [*others, *(n for n, piece in enumerate(pieces) if piece.startswith(suffixes))]
+        return columns, sorted(set(others) - {self.tokens[column] for column in columns})
+
+    @cached_property
     def spellings(self) -> Tensor:
         """[words + 1, marks, L] The tokens that the tokenizer itself would use, padded with −1."""
         encoded = self.vocabulary.encode(self._marked) + [[]] * len(self.marks)

@@ -23,7 +23,7 @@ class Prompt(GameTransform):
     """
 
     component = "prompt"
-    state_fields = ("length", "last", "base", "anchor", "written")
+    state_fields = ("length", "last", "base", "anchor", "written", "format")
 
     def __init__(self, format: Format, max_context: int | None = None) -> None:
         super().__init__(format.games)
@@ -52,10 +52,13 @@ class Prompt(GameTransform):
         tokens = last.new_zeros(len(games), self.format.width)
         tokens[:, 0] = last
         keep, count = length - 1, torch.ones_like(length)
-        rows = games.rows(moved)
+        prompted = moved
+        if self.format.converses:
+            prompted = moved | rejected
+            self.format.observe(token, prompted | pending)
+        rows = games.rows(prompted)
         if not rows.empty:
-            new, added = self.format.after_move(rows, rows.take(self.written), rows.take(~rejected))
-            before = rows.take(length) * self.format.grows
+            before, new, added = self.format.edit(rows, *map(rows.take, (length, self.written, ~rejected)), self._limit)
             # A prompt that does not fit is never cut: the game is.
             fits = (added <= self.format.width) & (before + added <= self._limit)
             keep, tokens, count = self._edit(rows, fits & (added > 0), (keep, tokens, count), (before, new, added))
@@ -64,7 +67,7 @@ class Prompt(GameTransform):
                 games.cut = games.cut | rows.put(torch.zeros_like(moved), full)
                 next_tensordict.update(status(games))
         idle = ~(pending | rejected | moved | games.live)
-        return self._write(next_tensordict, moved, keep, tokens, count, idle)
+        return self._write(next_tensordict, prompted, keep, tokens, count, idle)
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
         games, mask = self.games, reset_mask(self.games, tensordict)

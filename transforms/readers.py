@@ -32,6 +32,8 @@ class Reader(Stateful, ABC):
     """The most tokens in one attempt, the one that ends it included."""
     opener = ""
     """The marker that the model must write before its move."""
+    thought = ""
+    """The mark with which the prompt has opened the model's reasoning, if it has."""
     on_host = False
 
     @abstractmethod
@@ -69,8 +71,7 @@ class WordReader(Reader):
         # A token ends an attempt that is at least this long.
         ends_from = torch.full((vocabulary.size,), self.limit)
         ends_from[vocabulary.enders] = 1
-        if vocabulary.eos is not None:
-            ends_from[vocabulary.eos] = 0
+        ends_from[vocabulary.stops] = 0
         self._column, self._ends_from = column.to(device), ends_from.to(device)
         self.length = torch.zeros(len(games), dtype=torch.int64, device=device)
         self.node = self.length + ROOT
@@ -121,12 +122,13 @@ class MarkerReader(Reader):
         for row, (each, acts) in enumerate(zip(token.tolist(), active.tolist(), strict=True)):
             if not acts:
                 continue
-            self.texts[row] += vocabulary.pieces[each]
+            stops = each in vocabulary.stops
+            self.texts[row] += "" if stops else vocabulary.shown(each)
             self.lengths[row] += 1
-            move, closed = self.find_answer(self.texts[row]) or ("", False)
+            move, closed = self.find_answer(self.thought + self.texts[row]) or ("", False)
             if closed:
                 results[row] = (1, *self._parse(move.strip()))
-            elif each == vocabulary.eos or self.lengths[row] >= self.limit:
+            elif stops or self.lengths[row] >= self.limit:
                 results[row] = (1, NO_WORD, 0)
         ended, word, mark = torch.tensor(results, device=self.device).T
         self.clear(ended)
@@ -140,7 +142,7 @@ class MarkerReader(Reader):
         spans = []
         for text in self.texts:
             # The token that finished the opener may have brought white space of its own.
-            answer, _ = self.find_answer(text) or ("", False)
+            answer, _ = self.find_answer(self.thought + text) or ("", False)
             answer = self.lexicon.lead + answer.lstrip() if answer else ""
             low, high = self.lexicon.span(answer)
             spans.append((low, high, len(answer) if low < high else 0))
@@ -149,7 +151,9 @@ class MarkerReader(Reader):
     def answering(self) -> Tensor | None:
         if not self.opener:
             return None
-        return torch.tensor([self.opener in text for text in self.texts], device=self.device)
+        return torch.tensor(
+            [self.find_answer(self.thought + text) is not None for text in self.texts], device=self.device
+        )
 
     def _parse(self, text: str) -> tuple[int, int]:
         for mark, suffix in enumerate(self.lexicon.marks):

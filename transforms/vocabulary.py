@@ -16,7 +16,7 @@ Tokenizer = Any
 class Vocabulary:
     """Byte-level BPE, SentencePiece and characters alike, as a list of plain strings."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, stop_tokens: Sequence[int] = ()) -> None:
         self.tokenizer, self.size = tokenizer, len(tokenizer)
         self.name = getattr(tokenizer, "name_or_path", "") or type(tokenizer).__name__
         self.eos: int | None = tokenizer.eos_token_id
@@ -26,10 +26,11 @@ class Vocabulary:
         for token, piece in enumerate(self.pieces):
             if piece:
                 self.ids.setdefault(piece, []).append(token)
-        self.enders = [token for token, piece in enumerate(self.pieces) if piece[:1].isspace()]
-        """The tokens that end a word: EOS first, and all that start with white space."""
-        if self.eos is not None:
-            self.enders.insert(0, self.eos)
+        stops = [token for token in (self.eos, *stop_tokens) if token is not None and 0 <= token < self.size]
+        self.stops = [token for token in dict.fromkeys(stops) if token == self.eos or not self.pieces[token]]
+        """The special tokens that end a turn, EOS first."""
+        self.enders = self.stops + [token for token, piece in enumerate(self.pieces) if piece[:1].isspace()]
+        """The tokens that end a word: the `stops`, and all that start with white space."""
         bos = tokenizer.bos_token_id
         self.bos: list[int] = [bos] if bos is not None and tokenizer("1")["input_ids"][:1] == [bos] else []
 
@@ -59,6 +60,13 @@ class Vocabulary:
                 encoded[n] = self._longest_first(text)
         return [self.bos + tokens for tokens in encoded]
 
+    def encode_rest(self, text: str) -> list[int]:
+        """Tokens for the middle of a chat, where SentencePiece must not add its space."""
+        (tokens,) = self._raw([text])
+        if tokens and (first := self.pieces[tokens[0]]).startswith(" ") and not text.startswith(" "):
+            return self._longest_first(first[1:]) + tokens[1:]
+        return tokens
+
     def _raw(self, texts: Sequence[str]) -> list[list[int]]:
         if not texts:
             return []
@@ -79,16 +87,35 @@ class Vocabulary:
         return tokens
 
 
-def vocabulary(tokenizer: Tokenizer) -> Vocabulary:
-    """The vocabulary of a tokenizer, shared by the envs that use it."""
+def vocabulary(tokenizer: Tokenizer, stop_tokens: Sequence[int] | None = None) -> Vocabulary:
+    """The vocabulary of a tokenizer, shared by the envs that use it.
+
+    `stop_tokens` end a turn, as EOS does. The default is those of the generation config beside the tokenizer's files.
+    """
     if not hasattr(tokenizer, "convert_ids_to_tokens"):
         raise InputError(f"expected a Hugging Face tokenizer, not {type(tokenizer).__name__}")
-    return _cached(tokenizer, len(tokenizer), tokenizer.eos_token_id)
+    stops = _saved_stop_tokens(tokenizer.name_or_path) if stop_tokens is None else stop_tokens
+    eos = tokenizer.eos_token_id
+    return _cached(tokenizer, len(tokenizer), eos, tuple(token for token in stops if token != eos))
+
+
+def stop_tokens_of(generation_config: Any) -> list[int]:
+    found = getattr(generation_config, "eos_token_id", None)
+    return [found] if isinstance(found, int) else list(found or ())
+
+
+def _saved_stop_tokens(name: str) -> list[int]:
+    from transformers import GenerationConfig
+
+    try:
+        return stop_tokens_of(GenerationConfig.from_pretrained(name, local_files_only=True)) if name else []
+    except OSError:  # Many tokenizers come without one.
+        return []
 
 
 @lru_cache(maxsize=4)
-def _cached(tokenizer: Tokenizer, _size: int, _eos: int | None) -> Vocabulary:
-    return Vocabulary(tokenizer)
+def _cached(tokenizer: Tokenizer, _size: int, _eos: int | None, stop_tokens: tuple[int, ...]) -> Vocabulary:
+    return Vocabulary(tokenizer, stop_tokens)
 
 
 def _pieces(tokenizer: Tokenizer) -> list[str]:

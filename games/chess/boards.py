@@ -17,7 +17,7 @@ from llmenv.games.chess.fen import parse_fen
 from llmenv.games.chess.listing import Lister
 from llmenv.games.chess.movegen import survey
 from llmenv.games.chess.moves import notations
-from llmenv.games.chess.pieces import FLAG, KIND, MINE, OCCUPIED
+from llmenv.games.chess.pieces import FLAG, MINE, OCCUPIED
 from llmenv.games.chess.tables import Tables, tables_for
 from llmenv.games.game import PLAYING, Ending
 from llmenv.games.noise import signed
@@ -39,7 +39,17 @@ MAX_LEGAL = 288
 _MEMORY = 50  # Moves. The fifty-move rule ends a game before an older position can come back.
 _OCCUPIED_BITS = OCCUPIED * 0x0101010101010101
 _KINDS = dict(zip(chess.PIECE_TYPES, pieces.LETTERS, strict=True))
-_TYPES = {kind: piece_type for piece_type, kind in _KINDS.items()}
+_FEN_LETTERS = [
+    {0: "1", FLAG: "1"}
+    | {
+        kind | OCCUPIED | MINE * mine | flag: chess.Piece(piece_type, mine != black).symbol()
+        for piece_type, kind in _KINDS.items()
+        for mine in (0, 1)
+        for flag in (0, FLAG)
+    }
+    for black in (0, 1)
+]
+"""By the side to move, and by a square's byte."""
 _STIR = signed(0xD6E8FEB86659FD93)
 
 
@@ -75,7 +85,7 @@ class Boards(State):
     def fens(self) -> list[str]:
         """The positions as FENs, with an en passant square only where the capture is legal."""
         rows = zip(self.squares.tolist(), self.ply.tolist(), self.clock.tolist(), strict=True)
-        return [_decode(*row).fen() for row in rows]
+        return [_fen(*row) for row in rows]
 
     def legal_moves(self, notation: str = "san") -> list[list[str]]:
         """Each position's legal moves, in standard `san` or in `uci`."""
@@ -167,14 +177,14 @@ def _encode(board: chess.Board) -> list[int]:
     return squares
 
 
-def _decode(squares: list[int], ply: int, clock: int) -> chess.Board:
-    board = chess.Board(None)
-    board.turn, board.fullmove_number, board.halfmove_clock = ply % 2 == 0, ply // 2 + 1, clock
-    for index, byte in enumerate(squares):
-        square = index ^ 56 * (ply % 2)
-        if byte & OCCUPIED:
-            board.set_piece_at(square, chess.Piece(_TYPES[byte & KIND], bool(byte & MINE) == board.turn))
-            board.castling_rights |= chess.BB_SQUARES[square] if byte & FLAG else 0
-        elif byte:
-            board.ep_square = square
-    return board
+def _fen(squares: list[int], ply: int, clock: int) -> str:
+    black = ply % 2
+    ranks = [squares[start : start + 8] for start in range(0, 64, 8)][:: 1 if black else -1]  # From the eighth down.
+    letters = _FEN_LETTERS[black]
+    placement = "/".join(["".join([letters[byte] for byte in rank]) for rank in ranks])
+    for size in range(8, 1, -1):
+        placement = placement.replace("1" * size, str(size))
+    corners = zip("KQkq", (ranks[7][7], ranks[7][0], ranks[0][7], ranks[0][0]), strict=True)
+    castling = "".join(letter for letter, byte in corners if byte & FLAG)
+    passant = chess.SQUARE_NAMES[squares.index(FLAG) ^ 56 * black] if FLAG in squares else "-"
+    return f"{placement} {'wb'[black]} {castling or '-'} {passant} {clock} {ply // 2 + 1}"

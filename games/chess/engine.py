@@ -140,6 +140,17 @@ class Engine(BasePlayer):
     def setup(self) -> dict[str, Any]:
         return {"model": self.name}
 
+    def levels(self) -> list[str]:
+        """Stockfish picks a weakened move at a depth of one more than its skill, however long it may search."""
+        if "Skill Level" not in self._protocol.options:
+            raise InputError(f"{self.name} has no Skill Level, so it cannot extend the ladder: use Stockfish")
+        return [f"skill={skill},depth={skill + 1}" for skill in (0, 1, 2, 3, 4, 5, 7, 9, 12, 15, 20)]
+
+    def lowest_elo(self) -> int | None:
+        """Since version 16, Stockfish's `UCI_Elo` runs from 1320, which is skill 0, to 3190."""
+        option = self._protocol.options.get("UCI_Elo")
+        return option.min if option and (option.min, option.max) == (1320, 3190) else None
+
     def centipawns(self, record: Record, limit: int) -> int:
         return self.score(record).capped(limit)
 

@@ -4,7 +4,7 @@ from chess import SQUARE_NAMES
 
 from llmenv.games.chess.piece_list import PIECES
 from llmenv.games.chess.tables import SYMBOLS
-from llmenv.games.styles import Grid, Style, Template, Transcript
+from llmenv.games.styles import FEEDBACK, Grid, Style, Template, Transcript
 
 
 def _pgn_opening(fen: str | None, ply: int) -> str:
@@ -36,6 +36,15 @@ _CHAT = (
     "You are playing chess as {side}. The position in FEN is {position}\n"
     "Give your move in standard algebraic notation between <answer> and </answer>."
 )
+_DIALOGUE = Template(
+    "You are {side}. The position in FEN is {position}",
+    answer="<answer>{move}</answer>",
+    chat=True,
+    system="You are playing chess. Give each move in standard algebraic notation between <answer> and </answer>.",
+    turns=4,
+    follow_up="The last move was {last_move}. You are {side}. The position in FEN is {position}",
+    feedback=FEEDBACK,
+)
 
 FORMATS: dict[str, Style] = {
     "pgn": Transcript("san", _pgn_opening, _pgn_number),
@@ -43,6 +52,7 @@ FORMATS: dict[str, Style] = {
     "squares": Grid("mirrored", SYMBOLS, names=tuple(SQUARE_NAMES)),
     "pieces": PIECES,
     "chat": Template(_CHAT, answer="<answer>{move}</answer>", chat=True),
+    "dialogue": _DIALOGUE,
     "chessgpt": Transcript("san", _chessgpt_opening, _chessgpt_number, lead=""),
     "uci": Transcript("uci", _uci_opening, _nothing),
 }

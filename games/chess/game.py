@@ -29,6 +29,9 @@ from llmenv.games.record import Record
 from llmenv.games.styles import Notation, Style
 
 _RESULTS = {1: "1-0", 0: "1/2-1/2", -1: "0-1", None: "*"}
+_TERMINATIONS = {"forfeit": "rules infraction", "adjudicated": "adjudication"}
+_TERMINATIONS |= dict.fromkeys(["truncated", "stopped", "failed request", "cut off", "refused"], "unterminated")
+_STANDARD_TERMINATIONS = {*_TERMINATIONS.values(), "normal", "abandoned", "death", "emergency", "time forfeit"}
 
 
 class Chess(Game[Boards]):
@@ -39,6 +42,7 @@ class Chess(Game[Boards]):
     endings = rules.ENDINGS
     max_legal = rules.MAX_LEGAL
     plain = "uci"
+    position_name = "fen"
     _claims = True
 
     @property
@@ -99,7 +103,9 @@ class Chess(Game[Boards]):
     def export(self, record: Record, result: float | None, tags: Mapping[str, str]) -> str:
         game = chess.pgn.Game.from_board(replay(record))
         for name, text in tags.items():
-            game.headers[name] = " ".join(text.split()).replace("\\", "\\\\").replace('"', '\\"')
+            game.headers[name] = " ".join(text.split())
+        if (ending := tags.get("Termination", "normal")).lower() not in _STANDARD_TERMINATIONS:
+            game.headers.update(Termination=_TERMINATIONS.get(ending, "normal"), Ending=game.headers["Termination"])
         game.headers["Result"] = _RESULTS[None if result is None else round(result)]
         return game.accept(chess.pgn.StringExporter())
 

@@ -16,8 +16,8 @@ _CASTLING = re.compile(rf"(?: [O0o]-[O0o] (-[O0o])? | OO(O)? ) {_SUFFIX}", re.VE
 _MOVE = re.compile(
     rf"""
     # A small b is the b-file unless both squares follow it: bxc3 is not Bxc3.
-    (?P<piece> [KQRBNPkqrnp] | b(?=[a-h][1-8][-x]?[a-h][1-8]) )?
-    (?P<file>[a-h])? (?P<rank>[1-8])? (?P<link>[-x] | \ to\  | \ ?(?:->|→)\ ?)?
+    (?P<piece> [KQRBNPkqrnp] | b(?=[a-h][1-8][-x]?[a-h][1-8]) )? (?:(?<=[KQRBN])\ )?
+    (?P<file>[a-h])? (?P<rank>[1-8])? (?P<link>[-x] | \ ?x\ | \ x | \ to\  | \ ?(?:->|→)\ ?)?
     (?P<target>[a-h][1-8])
     (?: (?:\ ?=\ ?)? (?P<promotion>[QRBNqrbn]) | \((?P<bracketed>[QRBN])\) )?
     {_SUFFIX}

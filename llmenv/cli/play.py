@@ -2,11 +2,11 @@
 
 import argparse
 
+from llmenv.cli.options import PLAYERS
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "player", metavar="PLAYER", help="a model or run folder, random, greedy, search, uci:COMMAND or a URL"
-    )
+    parser.add_argument("player", metavar="PLAYER", help=PLAYERS)
     parser.add_argument("--opponent", metavar="PLAYER", help="takes your place, while you watch")
     parser.add_argument("--game", help="chess or connect4 (default: the game that the model was trained on, or chess)")
     parser.add_argument("--color", help="your side, or PLAYER's against --opponent (default: the one that moves first)")
@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", help="how a model is prompted (default: as it was trained)")
     parser.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 takes the likeliest token")
     parser.add_argument("--legal-only", action="store_true", help="sample only tokens that continue a legal move")
+    parser.add_argument("--device", default="cpu", metavar="D", help="where a model runs: cpu, cuda, mps or auto")
     parser.add_argument("--seed", type=int, metavar="N", help="make the players' choices repeatable")
 
 
@@ -27,4 +28,4 @@ def run(args: argparse.Namespace) -> None:
     game = find_game(args.game or game_of(args.player) or "chess")
     side, table = find_side(game, args.color), Table(game, args.position, args.seed)
     sampling = {"format": args.format, "temperature": args.temperature, "legal_only": args.legal_only}
-    Terminal(table, take_seats(game, args.player, args.opponent, side, **sampling)).run()
+    Terminal(table, take_seats(game, args.player, args.opponent, side, device=args.device, **sampling)).run()

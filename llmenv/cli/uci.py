@@ -3,15 +3,15 @@
 import argparse
 import os
 
+from llmenv.cli.options import PLAYERS
 from llmenv.common.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "player", metavar="PLAYER", help="a model or run folder, random, greedy, search, uci:COMMAND or a URL"
-    )
+    parser.add_argument("player", metavar="PLAYER", help=PLAYERS)
     parser.add_argument("--format", help="how a model is prompted (default: as it was trained)")
     parser.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 takes the likeliest token")
+    parser.add_argument("--device", default="cpu", metavar="D", help="where a model runs: cpu, cuda, mps or auto")
     parser.add_argument("--seed", type=int, metavar="N", help="make the player's choices repeatable")
 
 
@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> None:
     def load() -> MoveSource:
         from llmenv.playing.searcher import Searcher  # It imports torch, which a GUI's handshake cannot wait for.
 
-        return Searcher(args.player, args.format, args.temperature, args.seed)
+        return Searcher(args.player, args.format, args.temperature, args.seed, args.device)
 
     if not 0 <= args.temperature <= 2:
         raise InputError(f"--temperature must be between 0 and 2, not {args.temperature}")

@@ -93,15 +93,21 @@ def mean(values: Sequence[float], least: float = -math.inf, most: float = math.i
     return Estimate(centre, len(values), (max(least, centre - spread), min(most, centre + spread)))
 
 
-def elo(points: float, games: int) -> Estimate:
-    """The rating difference that scores `points` in `games`, with Wilson's interval.
+def elo(pairs: Sequence[Sequence[float]]) -> Estimate:
+    """The rating difference that explains these points, which are grouped by opening.
 
-    One drawn game is added, which keeps every number finite at 0% and 100%.
+    One drawn game is added, which keeps every number finite at 0% and 100%. The interval is Wilson's, for as many
+    independent wins and losses as would vary like the groups do: draws narrow it, and so do lopsided openings.
     """
+    games = sum(map(len, pairs))
     if not games:
         return Estimate(None, 0)
-    share = (points + 0.5) / (games + 1)
-    low, centre, high = (400 * math.log10(p / (1 - p)) for p in sorted([share, *_wilson(share, games + 1)]))
+    share = (sum(map(sum, pairs)) + 0.5) / (games + 1)
+    spread = share * (1 - share)
+    # A few games that vary as much as can be keep a short run of draws from looking certain.
+    variance = (sum((sum(pair) - share * len(pair)) ** 2 for pair in pairs) + 3 * spread) / (games + 1) ** 2
+    bounds = _wilson(share, spread / variance)
+    low, centre, high = (400 * math.log10(p / (1 - p)) for p in sorted([share, *bounds]))
     return Estimate(centre, games, (low, high))
 
 

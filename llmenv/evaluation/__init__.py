@@ -2,6 +2,8 @@
 
 from llmenv.evaluation.comparison import Comparison, compare
 from llmenv.evaluation.evaluating import evaluate
+from llmenv.evaluation.rating.api import rate
+from llmenv.evaluation.rating.result import Ratings
 from llmenv.evaluation.result import Evaluation
 
-__all__ = ["Comparison", "Evaluation", "compare", "evaluate"]
+__all__ = ["Comparison", "Evaluation", "Ratings", "compare", "evaluate", "rate"]

@@ -36,20 +36,29 @@ class Answer(NamedTuple):
     explanation: str = ""
     error: str | None = None
     """Why the request failed, so that there is no answer."""
-    cut_short: bool = False
+    unanswered: str | None = None
+    """`cut off` or `refused`, if the reply holds no answer for that cause."""
+    settled: bool = True
+    """Whether its retries have come to an end."""
+    retry_failed: bool = False
     """A request failed among the retries."""
 
     def to_dict(self) -> dict[str, Any]:
         if self.error:
             return {"fen": self.position, "answer": None, "error": self.error}
+        if self.unanswered:
+            return {"fen": self.position, "answer": None, "reply": self.reply, "error": self.unanswered}
         verdict = {"accepted": self.move is not None, "move": self.move, "reason": self.reason}
         return {"fen": self.position, "answer": self.answer, "reply": self.reply, **verdict}
 
 
 def collect_answers(
     player: BasePlayer, starts: Starts, samples: int, batch: int, seed: int, *, reviewed: bool = True
-) -> Iterator[Answer]:
-    """`samples` answers for each start, as they come. Unless `reviewed`, they do not say why they fail."""
+) -> Iterator[tuple[int, Answer]]:
+    """`samples` numbered answers for each start, as they come, and again after each retry.
+
+    Unless `reviewed`, they do not say why they fail.
+    """
     game = starts.game
     positions = game.describe(starts.state)
     plies = starts.state.ply.tolist()
@@ -57,12 +66,10 @@ def collect_answers(
     names = game.notation().words
     review = lru_cache(maxsize=4096)(game.review)
 
-    def describe(number: int, replies: list[Reply]) -> Answer:
-        first, last = replies[0], replies[-1]
-        answer = Answer(number, positions[number], plies[number], first.text, first.answer, error=first.error)
-        if first.error:
-            return answer
-        answer = answer._replace(attempts=len(replies) if last.move else None, cut_short=bool(last.error))
+    def describe(number: int, first: Reply) -> Answer:
+        answer = Answer(number, positions[number], plies[number], first.text, first.answer)
+        if first.error or first.unanswered:
+            return answer._replace(error=first.error, unanswered=first.unanswered)
         if reviewed:
             answer = answer._replace(
                 **review(answer.position, first.answer, player.notation, bool(first.move))._asdict()
@@ -75,5 +82,14 @@ def collect_answers(
     # The samples of a position stay in one batch, where their prompt is computed once.
     for rows in torch.arange(len(keys)).split(batch // samples * samples or batch):
         games = Games.at(starts.take(rows // samples), keys[rows])
-        for row, replies in player.replies(games, games.live, keys[rows]):
-            yield describe(int(rows[row]) // samples, replies)
+        numbers = rows.tolist()
+        seen: dict[int, tuple[Answer, int]] = {}
+        for row, reply in player.replies(games, games.live, keys[rows]):
+            answer, tries = seen.get(row) or (describe(numbers[row] // samples, reply), 0)
+            seen[row] = (answer, tries + 1)
+            progress: dict[str, Any] = {
+                "attempts": tries + 1 if reply.move else None,
+                "settled": bool(reply.move) or (tries + 1 == player.tries and not reply.error),
+                "retry_failed": bool(tries and reply.error),
+            }
+            yield numbers[row], answer._replace(**progress)

@@ -1,8 +1,10 @@
 """`evaluate`: check every input, then measure."""
 
+import json
 import os
+from collections.abc import Iterable
 from contextlib import ExitStack, closing, suppress
-from dataclasses import fields
+from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -10,34 +12,54 @@ from typing import Any
 from llmenv.catalog import find_device, find_game
 from llmenv.common.errors import InputError
 from llmenv.common.files.skips import Skips
+from llmenv.common.files.text import FilePath
+from llmenv.common.limits import MAX_ANSWERS, memory_advice
 from llmenv.common.quoting import printable
 from llmenv.common.sampling import reservoir
+from llmenv.evaluation.folder import Folder, open_folder
 from llmenv.evaluation.inputs import find_openings, find_positions
+from llmenv.evaluation.journal import Account
 from llmenv.evaluation.matches import play_match
 from llmenv.evaluation.outputs import check_outputs
 from llmenv.evaluation.puzzles import solve_puzzles
 from llmenv.evaluation.result import Evaluation
+from llmenv.evaluation.run import Run
 from llmenv.evaluation.settings import Settings
 from llmenv.evaluation.validity import measure_validity
+from llmenv.games.game import Game
 from llmenv.games.player import Analyst, BasePlayer
 from llmenv.players import PlayerLike, game_of, open_player
 
-_PROMPT = ("format", "template", "answer", "reasoning", "list_moves")
 
-
-def evaluate(player: PlayerLike, **options: Any) -> Evaluation:
+def evaluate(
+    player: PlayerLike | None = None, *, out: FilePath | None = None, resume: FilePath | None = None, **options: Any
+) -> Evaluation:
     """Measure a player's move validity and, if asked, its games and puzzles.
 
     `player` is a name as in `find_player`, or a ready-made player. The options are the fields of `Settings`,
     which are those of `llmenv eval`: `evaluate("runs/a", samples=8, games=20, opponent="greedy")`.
-    Bad input raises `InputError` before any move is asked for and before any file is written.
+    `out` is a new folder that keeps every reply, and `resume` is one to go on with, without asking for those again.
+
+    Bad input raises `InputError` before any move is asked for and before any file is written. A later `RunError` or
+    `KeyboardInterrupt` has all that was measured until then as its `result`.
     """
-    known = [each.name for each in fields(Settings) if each.init]
-    if unknown := options.keys() - known:
-        raise InputError(f"unknown option {min(unknown)!r}: there are {', '.join(known)}")
-    settings = Settings(**options)
+    options |= {} if player is None else {"player": player}
+    with memory_advice("--limit, --samples or --batch"), open_folder("eval", out, resume, options) as folder:
+        result, run = _measure(folder)
+        with run.optional():
+            folder.write("result.json", json.dumps(result.to_dict(), indent=2) + "\n")
+        for path in filter(None, [run.settings.report, folder.file("report.html")]):
+            with run.optional():
+                result.save_report(path)
+    return run.conclude(result)
+
+
+def _measure(folder: Folder) -> tuple[Evaluation, Run]:
+    options = dict(folder.options)
+    if (player := options.pop("player", None)) is None:
+        raise InputError("name a player, or a folder to resume")
+    settings = Settings.of(options)
     skips = Skips(settings.strict)
-    device = find_device(settings.device)
     sources = [player, settings.opponent, settings.positions, settings.openings, settings.puzzles]
     check_outputs([settings.save_answers, settings.save_games, settings.report], sources)
     # The rules stay on the CPU: only models go to the device.
@@ -50,38 +72,52 @@ def evaluate(player: PlayerLike, **options: Any) -> Evaluation:
         puzzles = reservoir(game.read_puzzles(Path(settings.puzzles), skips), settings.limit, settings.seed)
 
     with ExitStack() as stack:
-
-        def seat(who: PlayerLike, **prompt: Any) -> BasePlayer:
-            found = stack.enter_context(open_player(who, game, device=device, **prompt))
-            changes = {"temperature": settings.temperature, "attempts": settings.attempts}
-            stack.enter_context(found.configured(legal_only=settings.legal_only or None, **changes))
-            return found
-
         engine = stack.enter_context(closing(game.open_engine(settings.engine))) if settings.engine else None
-        prompt = {name: getattr(settings, name) for name in _PROMPT}
-        if not isinstance(player, str | os.PathLike) and any(prompt.values()):
-            raise InputError("a ready-made player keeps its own prompt: set the format where you make it")
-        own = seat(player, legal_only=settings.legal_only, **prompt)
-        pair = (own, seat(settings.opponent))
-        batch = settings.batch or min(each.batch for each in pair)
-        names = (_name(player, own), _name(settings.opponent, pair[1]))
+        own = seat(player, game, settings, stack, own=True)
+        pair = (own, seat(settings.opponent, game, settings, stack, own=False))
+        names = (name_of(player, own), name_of(settings.opponent, pair[1]))
         samples = settings.samples or own.samples
+        if positions and len(positions) * samples > MAX_ANSWERS:
+            raise InputError(f"{len(positions):,} positions × {samples:,} samples is over the limit of {MAX_ANSWERS:,}")
+        check_prices(pair, settings)
+
+        journal = stack.enter_context(folder.journal(settings.max_cost))
+        accounts = (Account(journal), Account(journal))
+        stack.enter_context(pair[1].configured(journal=accounts[1]))
+        stack.enter_context(own.configured(journal=accounts[0]))
+        run = Run(settings, folder, settings.batch or min(each.batch for each in pair), engine)
         result = Evaluation(
             player=names[0],
             game=no_claims,
             setup=_setup(own, engine, settings),
-            validity=measure_validity(own, positions, samples, batch, engine, settings) if positions else None,
-            games=play_match(pair, names, openings, batch, engine, settings) if openings else None,
-            puzzles=solve_puzzles(own, no_claims, puzzles, batch, settings) if puzzles is not None else None,
+            validity=measure_validity(own, positions, samples, run) if positions else None,
+            games=play_match(pair, names, openings, run) if openings and not run.failure else None,
+            puzzles=solve_puzzles(own, no_claims, puzzles, run) if puzzles is not None and not run.failure else None,
             skipped=skips,
             finished_positions=over,
+            usage=accounts[0].usage,
+            opponent_usage=accounts[1].usage,
         )
-    if settings.report is not None:
-        result.save_report(settings.report)
-    return result
+    return replace(result, stopped=run.stopped), run
 
 
-def _name(given: PlayerLike, player: BasePlayer) -> str:
+def seat(who: PlayerLike, game: Game, settings: Settings, stack: ExitStack, *, own: bool) -> BasePlayer:
+    """A player that samples as the `settings` say until the `stack` closes. The prompt options are for `own` ones."""
+    prompt = settings.prompt | {"legal_only": settings.legal_only} if own else {}
+    if own and not isinstance(who, str | os.PathLike) and any(settings.prompt.values()):
+        raise InputError("a ready-made player keeps its own prompt: set the format where you make it")
+    found = stack.enter_context(open_player(who, game, device=find_device(settings.device), **prompt))
+    changes = {"temperature": settings.temperature, "attempts": settings.attempts}
+    stack.enter_context(found.configured(legal_only=settings.legal_only or None, **changes))
+    return found
+
+
+def check_prices(players: Iterable[BasePlayer], settings: Settings) -> None:
+    if settings.max_cost is not None and not any(player.priced for player in players):
+        raise InputError("max_cost needs an endpoint with prices, as in URL,input_price=0.15,output_price=0.6")
+
+
+def name_of(given: PlayerLike, player: BasePlayer) -> str:
     return printable(os.fspath(given) if isinstance(given, str | os.PathLike) else player.name)
 
 

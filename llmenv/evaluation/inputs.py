@@ -7,6 +7,7 @@ import torch
 
 from llmenv.common.errors import InputError
 from llmenv.common.files.skips import Skips
+from llmenv.common.limits import MAX_ROWS
 from llmenv.common.sampling import reservoir
 from llmenv.evaluation.settings import Settings
 from llmenv.games.game import Game
@@ -14,6 +15,7 @@ from llmenv.games.starts import ANY_PLY, Starts, names_a_position
 
 _POSITIONS, _RANDOM_PLIES = 200, (0, 80)
 _RANDOM_OPENING, _BOOK_OPENING = (4, 4), (8, 8)
+_MOST_OPENINGS = 2**15
 _STREAM = 0x6576616C << 16  # Keeps these positions apart from those that training draws with the same seed.
 
 
@@ -21,6 +23,8 @@ def find_positions(game: Game, settings: Settings, skips: Skips) -> tuple[Starts
     """The positions for validity, and how many more were left out because the game is over in them."""
     source, limit, seed = settings.positions, settings.limit, settings.seed
     if source is None:
+        if (limit or 0) > MAX_ROWS:
+            raise InputError(f"limit is {limit:,}, over the limit of {MAX_ROWS:,} random positions")
         return Starts.random(game, settings.plies or _RANDOM_PLIES, count=limit or _POSITIONS, seed=seed + _STREAM), 0
     if names_a_position(source):
         source = [str(source)]
@@ -42,16 +46,12 @@ def find_positions(game: Game, settings: Settings, skips: Skips) -> tuple[Starts
 
 
 def find_openings(game: Game, settings: Settings, skips: Skips) -> Starts:
-    """A start for each game. Unless the player is the `mover`, each comes twice in a row, once for either side."""
-    copies = 1 if settings.color == "mover" else 2
-    count = -(-settings.games // copies)
+    """The openings that games take in turn. Unless the player is the `mover`, each serves twice, for either side."""
+    count = min(-(-settings.games // (1 if settings.color == "mover" else 2)), _MOST_OPENINGS)
     seed = settings.seed
     if settings.openings is None:
-        pool = Starts.random(game, _RANDOM_OPENING, count=count, seed=seed + 2 * _STREAM)
-    else:
-        path = Path(settings.openings)
-        pool = Starts.from_file(game, path, plies=_BOOK_OPENING, count=count, seed=seed, skips=skips)
-    return pool.take(torch.arange(settings.games) // copies % len(pool))
+        return Starts.random(game, _RANDOM_OPENING, count=count, seed=seed + 2 * _STREAM)
+    return Starts.from_file(game, Path(settings.openings), plies=_BOOK_OPENING, count=count, seed=seed, skips=skips)
 
 
 def _holds_games(game: Game, path: Path, strict: bool) -> bool:

@@ -1,8 +1,7 @@
 """The files that an evaluation writes."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 from llmenv.common.errors import InputError
@@ -29,10 +28,3 @@ def check_outputs(outputs: Sequence[FilePath | None], inputs: Sequence[object]) 
                 path.resolve().unlink()
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}") from None
-
-
-@contextmanager
-def line_writer(path: FilePath | None) -> Iterator[Callable[[str], None]]:
-    """A function that writes a line and flushes it, so that an interrupted run loses none."""
-    with Path(os.devnull if path is None else path).open("w", encoding="utf-8", errors="replace") as file:
-        yield lambda line: print(line, file=file, flush=True)

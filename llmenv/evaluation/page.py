@@ -27,8 +27,13 @@ def render_report(result: Summary, measures: dict[str, Any], game: Game, answers
             parts[-1][1].append((section, bar_chart(section.rows, _BAD if "fail" in section.title else _GOOD)))
     failed = _varied_failures(answers, 12 if whole else 4)
     failures = [(answer, game.draw_answer(answer.position, answer.name)) for answer in failed]
-    template = _templates().get_template("page.html" if whole else "report.html")
-    return template.render(result=result, measures=measures, game=game, parts=parts, failures=failures, whole=whole)
+    values = {"result": result, "measures": measures, "game": game, "parts": parts, "failures": failures}
+    return render("report.html", whole=whole, title=result.player, **values)
+
+
+def render(body: str, *, whole: bool, **values: Any) -> str:
+    """The template `body`, inside a page with a `title` if `whole`."""
+    return _templates().get_template("page.html" if whole else body).render(body=body, whole=whole, **values)
 
 
 def render_comparison(headings: list[str], rows: list[tuple[str, list[Row | None]]]) -> str:

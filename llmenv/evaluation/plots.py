@@ -1,10 +1,12 @@
-"""Rates as bar charts with their intervals."""
+"""Rates and ratings as charts, with their intervals."""
 
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from io import BytesIO
+from os.path import commonprefix
 from typing import Any
 
+from llmenv.common.statistics import Estimate
 from llmenv.evaluation.summary import Row
 
 _INK, _FAINT = "#30343a", "#e3e5e8"
@@ -44,3 +46,28 @@ def bar_chart(rows: Sequence[Row], color: str) -> str:
         image = BytesIO()
         figure.savefig(image, format="svg", metadata={"Date": None}, facecolor="white")
     return f"data:image/svg+xml;base64,{b64encode(image.getvalue()).decode()}"
+
+
+def rating_chart(players: Mapping[str, Estimate], rungs: Mapping[str, float], kind: str) -> bytes:
+    """A `png` or `svg` image of the `players` from left to right. The models of one folder are joined by a line."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    rated = {name: each for name, each in players.items() if each.value is not None and each.interval}
+    folder = commonprefix(list(rated)).rpartition("/")[0] if len(rated) > 1 else ""
+    folder = "" if ":" in folder else folder
+    with rc_context(_STYLE):
+        figure = Figure(figsize=(7.5, 4.2), layout="constrained")
+        axes, places = figure.subplots(), range(len(rated))
+        for elo in rungs.values():
+            axes.axhline(elo, color=_FAINT, zorder=1)
+        axes.secondary_yaxis("right").set_yticks(list(rungs.values()), [name[-28:] for name in rungs], color="#626a73")
+        ends = [each.interval or (0, 0) for each in rated.values()]
+        axes.vlines(places, [low for low, _ in ends], [high for _, high in ends], color=_INK, linewidth=1)
+        axes.plot(places, [each.value or 0 for each in rated.values()], "o-" if folder else "o", color="#2f76b5")
+        labels = [name.removeprefix(f"{folder}/" if folder else "")[-32:] for name in rated]
+        axes.set_xticks(places, labels, rotation=20, horizontalalignment="right")
+        axes.set(xlim=(-0.5, max(1, len(rated)) - 0.5), ylabel="Elo above random", title=folder)
+        image = BytesIO()
+        figure.savefig(image, format=kind, dpi=130, metadata={"Date": None}, facecolor="white")
+    return image.getvalue()

@@ -1,15 +1,19 @@
 """Puzzles: the whole line must be found, each move at the first try."""
 
+import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
 
+from llmenv.common.files.writing import LineWriter
 from llmenv.common.statistics import Rate
 from llmenv.evaluation.progress import progress_bar
-from llmenv.evaluation.settings import Settings
+from llmenv.evaluation.run import Run
 from llmenv.games import noise
 from llmenv.games.game import Game
 from llmenv.games.games import Games
@@ -19,11 +23,13 @@ from llmenv.games.record import Record
 from llmenv.games.starts import Starts
 
 _BAND = 400
+_MEASURED = ("solved", "wrong", "illegal")
 
 
 class Tried(NamedTuple):
     puzzle: Puzzle
-    outcome: Literal["solved", "wrong", "illegal"]
+    outcome: str
+    """`solved`, `wrong` or `illegal`."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,8 @@ class Puzzles:
     tried: list[Tried] = field(repr=False)
     failed_requests: int = 0
     """Puzzles that a failed request stopped. They are in no measure."""
+    unanswered: int = 0
+    """Puzzles in which a reply was cut off or refused. Neither are they."""
 
     @property
     def solved(self) -> int:
@@ -61,6 +69,7 @@ class Puzzles:
             "rate": self.share("solved").to_dict(),
             "illegal": self.share("illegal").to_dict(),
             "failed_requests": self.failed_requests,
+            "unanswered": self.unanswered,
             "by_rating": {band: rate.to_dict() for band, rate in self.by_rating.items()},
             "by_theme": {theme: rate.to_dict() for theme, rate in self.by_theme.items()},
         }
@@ -71,26 +80,45 @@ class Puzzles:
         return {key: Rate(solved[key], count) for key, count in total.items()}
 
 
-def solve_puzzles(player: BasePlayer, game: Game, puzzles: Sequence[Puzzle], batch: int, settings: Settings) -> Puzzles:
+def solve_puzzles(player: BasePlayer, game: Game, puzzles: Sequence[Puzzle], run: Run) -> Puzzles:
+    outcomes = {}
+    with (
+        run.guarded(),
+        player.configured(attempts=1),
+        closing(LineWriter(run.folder.file("puzzles.jsonl"))) as file,
+        progress_bar("Puzzles", len(puzzles), run.settings.progress) as bar,
+    ):
+        for number, outcome in _attempt(player, game, puzzles, run.batch, run.settings.seed):
+            outcomes[number] = outcome
+            position = puzzles[number].position._asdict()
+            file.write(json.dumps({"number": number, **position, "rating": puzzles[number].rating, "outcome": outcome}))
+            bar.advance()
+    counts = Counter(outcomes.values())
+    tried = [Tried(puzzles[n], outcome) for n, outcome in sorted(outcomes.items()) if outcome in _MEASURED]
+    return Puzzles(tried, counts["failed request"], counts["cut off"] + counts["refused"])
+
+
+def _attempt(
+    player: BasePlayer, game: Game, puzzles: Sequence[Puzzle], batch: int, seed: int
+) -> Iterator[tuple[int, str]]:
+    """Each puzzle's number and outcome, as it ends. Those that are begun come before the others."""
     words = game.notation(game.plain).words
-    seeds = noise.stream_keys(settings.seed, 2, len(puzzles))
-    tried: dict[int, Tried] = {}
-    waiting = [(number, puzzle.position) for number, puzzle in enumerate(puzzles)]
-    with player.configured(attempts=1), progress_bar("Puzzles", len(puzzles), settings.progress) as bar:
-        while left := len(waiting):
-            part, waiting = waiting[:batch], waiting[batch:]
-            starts = Starts.of(game, [position for _, position in part])
-            keys = noise.mix(seeds[[number for number, _ in part]], starts.length)
-            games = Games.at(starts, keys)
-            replies = {row: reply for row, (reply,) in player.replies(games, games.live, keys)}
-            moves = torch.tensor([replies[row].move for row in range(len(part))])
-            wins = (game.results(game.play(starts.state, moves)) < 0).tolist()
-            for row, (number, position) in enumerate(part):
-                reply = replies[row]
-                step = bool(reply.move) and puzzles[number].follow(position, words[reply.move], wins[row])
-                if isinstance(step, Record):
-                    waiting.append((number, step))
-                elif not reply.error:
-                    tried[number] = Tried(puzzles[number], "solved" if step else "wrong" if reply.move else "illegal")
-            bar.advance(left - len(waiting))
-    return Puzzles([tried[number] for number in sorted(tried)], len(puzzles) - len(tried))
+    seeds = noise.stream_keys(seed, 2, len(puzzles))
+    waiting = {number: puzzle.position for number, puzzle in enumerate(puzzles)}
+    while numbers := list(islice(waiting, batch)):
+        starts = Starts.of(game, [waiting[number] for number in numbers])
+        keys = noise.mix(seeds[numbers], starts.length)
+        games = Games.at(starts, keys)
+        for row, reply in player.replies(games, games.live, keys):
+            number = numbers[row]
+            if not reply.move:
+                del waiting[number]
+                yield number, "failed request" if reply.error else reply.unanswered or "illegal"
+                continue
+            after = game.play(starts.state.take(torch.tensor([row])), torch.tensor([reply.move]))
+            step = puzzles[number].follow(waiting[number], words[reply.move], bool(game.results(after) < 0))
+            if isinstance(step, Record):
+                waiting[number] = step
+            else:
+                del waiting[number]
+                yield number, "solved" if step else "wrong"

@@ -1,21 +1,31 @@
 """What to measure, and how."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
 
 import torch
 
 from llmenv.common.errors import InputError
 from llmenv.common.files.text import FilePath
+from llmenv.common.limits import MAX_ANSWERS, MAX_GAMES, MAX_MOVES, MAX_ROWS
 from llmenv.games.game import Game
 from llmenv.games.record import Record
 from llmenv.games.starts import Starts
 from llmenv.games.styles import Style
 from llmenv.players import PlayerLike
+from llmenv.prompts import PROMPT_OPTIONS
 from llmenv.transforms.rewards import Rewards, Term, as_terms
 
-_LEAST = {"samples": 0, "limit": 1, "attempts": 1, "games": 0, "max_moves": 1, "batch": 1}
+_COUNTS = {
+    "samples": (0, MAX_ANSWERS),
+    "limit": (1, math.inf),
+    "attempts": (1, math.inf),
+    "games": (0, MAX_GAMES),
+    "max_moves": (1, MAX_MOVES),
+    "batch": (1, MAX_ROWS),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,11 +35,16 @@ class Settings:
     game: str | Game | None = None
     """The default is the one on the model's card, else chess."""
     format: str | Style | None = None
-    """This and the next four set a language model's prompt, as in `find_player`."""
+    """This and the next nine set a language model's prompt, as in `find_player`."""
     template: str | None = None
     answer: str | None = None
     reasoning: int | None = None
     list_moves: bool = False
+    system: str | None = None
+    turns: int | None = None
+    follow_up: str | None = None
+    feedback: bool | str | None = None
+    chat_options: Mapping[str, Any] | None = None
     temperature: float | None = None
     """The default is 1, or that of a ready-made player."""
     attempts: int | None = None
@@ -63,6 +78,8 @@ class Settings:
     save_answers: FilePath | None = None
     save_games: FilePath | None = None
     report: FilePath | None = None
+    max_cost: float | None = None
+    """Stop asking once endpoints with prices have cost this much."""
     strict: bool = False
     """Stop at a bad record in a file, instead of skipping it."""
     device: str | torch.device = "cpu"
@@ -74,12 +91,28 @@ class Settings:
 
     terms: dict[str, Term] = field(init=False)
 
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Settings":
+        known = [each.name for each in fields(cls) if each.init]
+        if unknown := options.keys() - known:
+            raise InputError(f"unknown option {min(unknown)!r}: there are {', '.join(known)}")
+        return cls(**options)
+
+    @property
+    def prompt(self) -> dict[str, Any]:
+        """The options of `find_player` that are set."""
+        return {name: value for name in PROMPT_OPTIONS if (value := getattr(self, name)) is not None}
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "terms", as_terms({} if self.rewards is None else self.rewards))
-        for name, least in _LEAST.items():
+        for name, (least, most) in _COUNTS.items():
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < least):
                 raise InputError(f"{name} must be a whole number from {least} up, not {value!r}")
+            if value is not None and value > most:
+                raise InputError(f"{name} is {value:,}, over the limit of {most:,}")
+        if self.max_cost is not None and not self.max_cost > 0:
+            raise InputError(f"max_cost must be above 0, not {self.max_cost}")
         if self.temperature is not None and not 0 <= self.temperature < float("inf"):
             raise InputError(f"the temperature must be 0 or more, not {self.temperature}")
         if self.plies is not None and not 0 <= self.plies[0] <= self.plies[1] <= 10_000:

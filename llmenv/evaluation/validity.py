@@ -3,21 +3,21 @@
 import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 
 from llmenv.common.errors import RunError
+from llmenv.common.files.writing import LineWriter
 from llmenv.common.statistics import Estimate, Rate, mean
-from llmenv.evaluation.accuracy import centipawn_loss
 from llmenv.evaluation.answers import Answer, collect_answers
-from llmenv.evaluation.outputs import line_writer
 from llmenv.evaluation.progress import progress_bar
-from llmenv.evaluation.settings import Settings
-from llmenv.games.player import Analyst, BasePlayer
+from llmenv.evaluation.run import Run
+from llmenv.games.player import BasePlayer
 from llmenv.games.record import Record
 from llmenv.games.starts import Starts
 from llmenv.transforms.rewards import Term, judge_moves
@@ -30,20 +30,30 @@ class Validity:
     """First tries in a set of positions. Intervals allow for the likeness of one position's samples."""
 
     answers: list[Answer] = field(repr=False)
-    """By position. Failed requests are not among them."""
+    """By position. Failed requests and replies that were cut off or refused are not among them."""
     samples: int
     attempts: int
     failed_requests: int = 0
+    cut_off: int = 0
+    refused: int = 0
     legal_mass: Estimate | None = None
     centipawn_loss: Estimate | None = None
     """Of the legal first tries."""
     rewards: dict[str, Estimate] = field(default_factory=dict)
     """Likewise."""
 
+    @classmethod
+    def of(cls, answers: Mapping[int, Answer], samples: int, attempts: int) -> "Validity":
+        """From what `collect_answers` gave last for each number."""
+        given = [each for _, each in sorted(answers.items()) if not (each.error or each.unanswered)]
+        failed = sum(bool(each.error or each.retry_failed) for each in answers.values())
+        causes = Counter(each.unanswered for each in answers.values())
+        return cls(given, samples, attempts, failed, causes["cut off"], causes["refused"])
+
     @property
-    def legal_rate(self) -> float:
-        """The share of first tries that the env accepts."""
-        return self.first_try.successes / self.first_try.total
+    def legal_rate(self) -> float | None:
+        """The share of first tries that the env accepts, or None if none was answered."""
+        return self.first_try.value
 
     @cached_property
     def first_try(self) -> Rate:
@@ -51,12 +61,13 @@ class Validity:
 
     @cached_property
     def after_retries(self) -> Rate:
-        return _rate((each for each in self.answers if not each.cut_short), lambda each: each.attempts is not None)
+        return _rate((each for each in self.answers if each.settled), lambda each: each.attempts is not None)
 
     @cached_property
     def readable(self) -> Rate | None:
         """First tries in which `llmenv check` finds a legal move, in any spelling."""
-        return None if self.answers[0].readable is None else _rate(self.answers, lambda each: bool(each.readable))
+        judged = self.answers and self.answers[0].readable is not None
+        return _rate(self.answers, lambda each: bool(each.readable)) if judged else None
 
     @cached_property
     def positions(self) -> int:
@@ -81,7 +92,7 @@ class Validity:
 
     @cached_property
     def by_ply(self) -> dict[str, Rate]:
-        last = max(each.ply for each in self.answers)
+        last = max((each.ply for each in self.answers), default=0)
         width = next((width for width in (1, 2, 5, 10) if last < width * _MOST_BANDS), 20)
         # A range such as 0–80 ends in the band 70–80, and not in one for ply 80 alone.
         top = min((last - (width > 1)) // width, _MOST_BANDS - 1) * width
@@ -107,10 +118,11 @@ class Validity:
 
     def to_dict(self) -> dict[str, Any]:
         measures = ("first_try", "after_retries", "readable", "legal_mass", "centipawn_loss")
+        counts = ("positions", "samples", "attempts", "failed_requests", "cut_off", "refused")
         splits = ("by_ply", "by_piece", "reasons", "rewards")
         return {
             "legal_rate": self.legal_rate,
-            **{name: getattr(self, name) for name in ("positions", "samples", "attempts", "failed_requests")},
+            **{name: getattr(self, name) for name in counts},
             **{name: (measure := getattr(self, name)) and measure.to_dict() for name in measures},
             "variety": {
                 "distinct_per_position": self.distinct_per_position.to_dict(),
@@ -125,27 +137,34 @@ class Validity:
         return _rate(self.answers, lambda each: each.reason == reason)
 
 
-def measure_validity(
-    player: BasePlayer, starts: Starts, samples: int, batch: int, engine: Analyst | None, settings: Settings
-) -> Validity:
-    answers = []
+def measure_validity(player: BasePlayer, starts: Starts, samples: int, run: Run) -> Validity:
+    settings = run.settings
+    answers: dict[int, Answer] = {}
+    unsaved: list[Answer] = []  # Failures alone must not replace an older file.
+    answered = False
     attempts = player.tries
     with (
+        run.guarded(),
         player.configured(legal_only=False, attempts=attempts),
-        line_writer(settings.save_answers) as save,
+        closing(LineWriter(settings.save_answers, run.folder.file("answers.jsonl"))) as file,
         progress_bar("Validity", len(starts) * samples, settings.progress) as bar,
     ):
-        for answer in collect_answers(player, starts, samples, batch, settings.seed):
-            save(json.dumps(answer.to_dict()))
-            answers.append(answer)
-            bar.advance()
-    given = sorted((each for each in answers if not each.error), key=_number)
-    if not given:
-        raise RunError(f"every request failed: {answers[0].error}")
-    failed = sum(bool(each.error or each.cut_short) for each in answers)
-    loss = centipawn_loss(engine, _played(starts, given), settings.progress) if engine else None
-    mass = _mass(player, starts, batch, settings.progress)
-    return Validity(given, samples, attempts, failed, mass, loss, _rewards(settings.terms, starts, given))
+        for number, answer in collect_answers(player, starts, samples, run.batch, settings.seed):
+            if number not in answers:
+                unsaved.append(answer)
+                bar.advance()
+            answers[number] = answer
+            answered |= not answer.error
+            while answered and unsaved:
+                file.write(json.dumps(unsaved.pop(0).to_dict()))
+        if not answered:
+            raise RunError(f"every request failed: {unsaved[0].error}")
+    validity = Validity.of(answers, samples, attempts)
+    if run.failure is None:
+        with run.guarded():
+            validity = replace(validity, rewards=_rewards(settings.terms, starts, validity.answers))
+            validity = replace(validity, legal_mass=_mass(player, starts, run.batch, settings.progress))
+    return replace(validity, centipawn_loss=run.centipawn_loss(lambda: _played(starts, validity.answers)))
 
 
 def _mass(player: BasePlayer, starts: Starts, batch: int, progress: bool) -> Estimate | None:

@@ -24,6 +24,7 @@ def play(
     legal_only: bool = False,
     pace: float = 0.15,
     seed: int | None = None,
+    device: str = "cpu",
 ) -> "Board":
     """A chess board for a notebook, on which you play `player` and see its turns token by token.
 
@@ -36,6 +37,7 @@ def play(
         temperature, legal_only: How a model samples, until you change it beside the board.
         pace: Seconds to wait after each token, so that the eye can follow a quick model.
         seed: Makes the players' choices repeatable.
+        device: Where a model runs: `cpu`, `cuda`, `mps` or `auto`.
     """
     if find_spec("anywidget") is None:
         raise ModuleNotFoundError("the board needs anywidget: install llmenv's `notebook` extra", name="anywidget")
@@ -49,5 +51,7 @@ def play(
 
     game = find_game("chess")
     side, table = find_side(game, color), Table(game, fen, seed)
-    seats = take_seats(game, player, opponent, side, format=format, temperature=temperature, legal_only=legal_only)
+    seats = take_seats(
+        game, player, opponent, side, format=format, temperature=temperature, legal_only=legal_only, device=device
+    )
     return Board(table, seats, side, pace)

@@ -3,6 +3,8 @@
 from concurrent.futures import CancelledError
 from threading import Event
 
+import torch
+
 from llmenv.catalog import find_game
 from llmenv.games.match import take_turn
 from llmenv.games.record import Record
@@ -13,20 +15,22 @@ from llmenv.playing.table import ONE_ROW, Table
 class Searcher:
     """The GUI decides when a game is drawn, so these rules go on for as long as there is a legal move."""
 
-    def __init__(self, player: str, format: str | None, temperature: float, seed: int | None) -> None:
+    def __init__(self, player: str, format: str | None, temperature: float, seed: int | None, device: str) -> None:
         game = find_game("chess").without_claims()
         self._table = Table(game, seed=seed)
-        self._player = load_player(game, player, format=format, temperature=temperature)
+        self._player = load_player(game, player, format=format, temperature=temperature, device=device)
         if "on_token" in self._player.settings:
-            self.search(Record(), temperature, Event())  # A model's first move is slow: make it off the clock.
+            self.search(Record(), temperature, 0, Event())  # A model's first move is slow: make it off the clock.
 
-    def search(self, record: Record, temperature: float, cancelled: Event) -> str | None:
+    def search(self, record: Record, temperature: float, threads: int, cancelled: Event) -> str | None:
         """The player's move in UCI, or None if it resigns or is `cancelled`."""
 
         def stop_if_cancelled(*_: object) -> None:
             if cancelled.is_set():
                 raise CancelledError
 
+        if threads:
+            torch.set_num_threads(threads)
         try:
             stop_if_cancelled()
             self._follow(record)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llmenv.common.errors import InputError, RunError
+from llmenv.common.limits import memory_advice
 from llmenv.training.config.recipe import flatten, load_recipe, validate
 from llmenv.training.config.settings import TrainConfig
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _ADJUSTABLE = {"minutes", "iterations", "checkpoint_every", "logger", "device", "ppo.lr", "warmup.lr"}
 _ADJUSTABLE |= {"optimizer.tokens_per_pass", "reward.engine_player", "reward.engines"}
+_MEMORY = "ppo.envs, optimizer.tokens_per_pass or positions.count"
 _GIVEN = "given_in_python"
 
 
@@ -65,12 +67,13 @@ def train(
     # Only now, so that a mistake in the settings is reported without the wait for these imports.
     from llmenv.training.builder import Extensions, build_trainer
     from llmenv.training.progress import Interrupts
-    from llmenv.training.reporting.monitor import Monitor, check_logger
+    from llmenv.training.reporting.loggers import check_logger
+    from llmenv.training.reporting.monitor import Monitor
     from llmenv.training.storage.folder import RECIPE, RunFolder, check_unused, unused_path
     from llmenv.training.world import World
 
     extensions = Extensions(game, _named_rewards(reward, rewards), transforms or (), opponent)
-    with ExitStack() as cleanup:
+    with memory_advice(_MEMORY), ExitStack() as cleanup:
         world = cleanup.enter_context(closing(World(config.device)))
         path = Path(resume or out or world.broadcast(unused_path(Path(name).stem))).expanduser()
         if resume is None:
@@ -125,6 +128,6 @@ def _resumed(path: Path, overrides: Mapping[str, Any], given: list[str]) -> Trai
     old, new = (validate(stored, each, str(path / RECIPE)) for each in ({}, overrides))
     before = flatten(old.model_dump())
     for key, value in flatten(new.model_dump()).items():
-        if value != before[key] and key not in _ADJUSTABLE:
-            raise InputError(f"{key} is {before[key]!r} in {path}, and cannot change on resuming")
+        if value != before.get(key) and key not in _ADJUSTABLE:
+            raise InputError(f"{key} is {before.get(key)!r} in {path}, and cannot change on resuming")
     return new

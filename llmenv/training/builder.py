@@ -78,7 +78,7 @@ def build_trainer(
     env = _make_env(config, renderer, tokenizer, model, pools.draw(seed), opponents, terms, extensions.transforms)
     learner = Learner(model, config.optimizer, world, token_features(tokenizer, renderer.style))
     validator = Validator(config.evaluation, make_player(model), seat(config.evaluation.opponent))
-    remarks = [f"This model takes the slow path, without a cache: {model.slow}."] if model.slow else []
+    remarks = [f"This model takes the slow path, on which its cache lasts a turn: {model.slow}."] if model.slow else []
 
     warmup = None
     if config.warmup.steps:
@@ -107,7 +107,7 @@ def build_trainer(
         warmup=warmup,
         ppo=PPO(config.ppo, learner, env.format.reader.lexicon, config.env.legal_only),
         validator=validator,
-        write_model=partial(models.save, model=model, tokenizer=tokenizer, card=card),
+        writer=models.ModelWriter(model, tokenizer, card),
     )
     return trainer, remarks + [skips.summary()] * bool(skips.count)
 
@@ -119,8 +119,17 @@ def _choose_renderer(config: TrainConfig, game: Game) -> Renderer:
     if config.model.name:
         card = read_card(config.model.name)
         usual = card.format if card.game == game.name else None
-    changes = (prompt.text or None, prompt.answer or None, prompt.reasoning or None, prompt.legal_moves)
-    return find_renderer(game, restyle(game, find_style(game, prompt.format or usual), *changes))
+    style = restyle(
+        game,
+        find_style(game, prompt.format or usual),
+        template=prompt.text or None,
+        answer=prompt.answer or None,
+        reasoning=prompt.reasoning or None,
+        list_moves=prompt.legal_moves,
+        chat_options=prompt.chat_options or None,
+        **prompt.model_dump(include={"system", "turns", "follow_up", "feedback"}),
+    )
+    return find_renderer(game, style)
 
 
 def _reward_terms(
@@ -179,6 +188,7 @@ def _make_env(
         legal_only=config.env.legal_only or config.ppo.legality > 0,
         positions=starts,
         max_context=model.max_context,
+        stop_tokens=model.stop_tokens,
         rewards=terms,
         device=renderer.game.device,
         compile=config.compile,

@@ -2,11 +2,11 @@
 
 import signal
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import partial
 from typing import Any
 
+from llmenv.common.files.writing import write_whole
 from llmenv.games.starts import Starts
 from llmenv.training.collection.collectors import Collector
 from llmenv.training.collection.opponents import Opponents
@@ -15,10 +15,12 @@ from llmenv.training.collection.trajectory import Trajectory
 from llmenv.training.config.settings import TrainConfig
 from llmenv.training.learning import advantages
 from llmenv.training.learning.learner import Learner
+from llmenv.training.learning.models import ModelWriter
 from llmenv.training.learning.optimizers import learning_rate
 from llmenv.training.learning.ppo import PPO
 from llmenv.training.learning.warmup import Warmup
 from llmenv.training.progress import Interrupts, Progress
+from llmenv.training.reporting.card import model_card
 from llmenv.training.reporting.metrics import summarise
 from llmenv.training.reporting.monitor import Monitor
 from llmenv.training.reporting.result import TrainResult
@@ -42,7 +44,7 @@ class Trainer:
     warmup: Warmup | None
     ppo: PPO
     validator: Validator
-    write_model: Callable[[Path], None]
+    writer: ModelWriter
     progress: Progress = field(default_factory=Progress)
 
     def run(self, folder: RunFolder, monitor: Monitor, interrupts: Interrupts) -> TrainResult:
@@ -63,6 +65,8 @@ class Trainer:
             if config.evaluation.every and progress.iterations % config.evaluation.every == 0:
                 with progress.timed(self.world):
                     self._evaluate("ppo")
+            if config.snapshot_every and progress.iterations % config.snapshot_every == 0:
+                self._save_model(f"iteration-{progress.iterations}")
             self._pause(progress.iterations)
         return self._finish()
 
@@ -143,8 +147,9 @@ class Trainer:
         """Measure on held-out positions. With periodic evaluation, also keep the best model so far."""
         config, progress = self.config.evaluation, self.progress
         scores = progress.scores[stage] = self.validator() if self.world.main else {}
-        if scores and config.every:
-            found = scores.get(config.best, scores["legal_rate"])  # Without games there is no other measure.
+        if config.every:
+            # Without games, the legal rate is the only measure.
+            found = self.world.broadcast(scores.get(config.best, scores.get("legal_rate")))
             if progress.best is None or found > progress.best:
                 progress.best = found
                 self._save_model("best")
@@ -158,14 +163,18 @@ class Trainer:
             self._evaluate("ppo")
         self._save()
         self._save_model("model")
+        result = TrainResult(self.folder.path, progress.scores, self.monitor.history, self.config.evaluation)
         if self.world.main:
+            write_whole(
+                self.folder.path / "model" / "README.md", [model_card(self.config, self.validator.player, result)]
+            )
             self.folder.write_json(RESULTS, {"format_version": RESULTS_VERSION, "scores": progress.scores})
         self.monitor.plot()
         for shortfall in progress.shortfalls(self.config):
             self.monitor.say(
                 f"Warning: {shortfall} The machine is slow or busy, or the work larger: give it more minutes."
             )
-        return TrainResult(self.folder.path, progress.scores, self.monitor.history, self.config.evaluation)
+        return result
 
     def _log(self, phase: str, step: int, metrics: dict[str, Any], share: float = 0.0) -> None:
         line = {"phase": phase, "iteration": step, "seconds": round(self.progress.seconds, 3)}
@@ -185,8 +194,12 @@ class Trainer:
             raise KeyboardInterrupt if stop == signal.SIGINT else SystemExit(128 + int(stop))
 
     def _save_model(self, name: str) -> None:
-        if self.world.main:
-            self.folder.write_folder(name, self.write_model)
+        weights = self.learner.whole_weights()
+        if not self.world.main:
+            return
+        if name == "model" and self.writer.has_adapter:
+            self.folder.write_folder("adapter", partial(self.writer.write_adapter, weights))
+        self.folder.write_folder(name, partial(self.writer.write_model, weights))
 
     def _save(self) -> None:
         self.learner.sync_weights()

@@ -19,6 +19,7 @@ class World:
     def __init__(self, device: str) -> None:
         self.size = int(os.environ.get("WORLD_SIZE", 1))
         self.rank = int(os.environ.get("RANK", 0))
+        device = find_device(device).type if device == "auto" else device
         self.device = find_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device == "cuda" else device)
         self._owns_group = self.size > 1 and not dist.is_initialized()
         if self.device.type == "cuda":

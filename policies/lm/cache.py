@@ -1,22 +1,18 @@
-"""A KV cache in which each row has its own write position, and the attention that reads it.
+"""A KV cache in which each row has its own write position, and passes that are planned on the host.
 
-The new tokens of all rows go through the model as one packed sequence, so nothing but attention is ever
-padded. Transformers calls `_attend` in each layer and passes it the `Plan` of the step.
+The new tokens of all rows go through the model as one packed sequence, so nothing but attention is ever padded.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import pad, scaled_dot_product_attention
-from transformers import AttentionInterface
+from torch import Tensor
+from torch.nn.functional import pad
 
+from llmenv.policies.lm.attention import Layer
 from llmenv.policies.lm.contexts import ragged
 
-_NAME = "llmenv"
 _SHORT = 8
 """Rows with more new tokens than this attend apart from the others, which would be padded to match."""
 
@@ -44,7 +40,9 @@ class _Group(NamedTuple):
     rows: Tensor | None  # [R] None for all rows, which reads the cache without a copy.
     queries: Tensor  # [R * W] Indices into the packed tokens.
     places: Tensor  # [N'] Where the group's real queries are among those.
-    mask: Tensor  # [R, 1, W, L]
+    positions: Tensor  # [R, W]
+    length: int
+    masks: dict[int | None, Tensor]  # By window.
 
 
 class Plan:
@@ -85,57 +83,28 @@ class Plan:
         layout = np.zeros((2, size * width), np.int64)
         layout[:, places] = first[run] + offset, start[run] + offset
         queries, position = self._send(layout)
-        mask = torch.arange(length, device=self.device) <= position.view(size, 1, width, 1)
-        return _Group(None if whole else self._send(rows), queries, self._send(places), mask)
+        selected = None if whole else self._send(rows)
+        return _Group(selected, queries, self._send(places), position.view(size, width), length, {})
 
     def _send(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device, non_blocking=True)
 
-
-def _attend(
-    module: nn.Module,
-    query: Tensor,  # [1, heads, N, size]
-    key: Tensor,  # [1, key heads, N, size]
-    value: Tensor,
-    attention_mask: None,
-    *,
-    llmenv_plan: Plan,
-    scaling: float | None = None,
-    **kwargs: Any,
-) -> tuple[Tensor, None]:
-    plan, key = llmenv_plan, key.to(value.dtype)
-    stores = plan.cache.reserve(module.layer_idx, (key, value), plan.length)  # type: ignore[arg-type]
-    for store, new in zip(stores, (key, value), strict=True):
-        flat, capacity = store.flatten(0, 1), store.shape[1]
-        flat.index_copy_(0, plan.row * capacity + plan.position, new[0].transpose(0, 1))
-        if plan.copies is not None:
-            target, source, position = plan.copies
-            flat.index_copy_(0, target * capacity + position, flat.index_select(0, source * capacity + position))
-    packed, outputs = query[0].transpose(0, 1).to(value.dtype), []
-    heads, key_heads = query.shape[1], key.shape[1]
-    for group in plan.groups:
-        size, _, width, length = group.mask.shape
-        used = (store[:, :length] for store in stores)
-        keys, values = ((x if group.rows is None else x.index_select(0, group.rows)).transpose(1, 2) for x in used)
-        queries = packed.index_select(0, group.queries).view(size, width, heads, -1).transpose(1, 2)
-        mask = group.mask
-        if heads != key_heads:  # Heads that share keys become further queries, so keys are not repeated.
-            queries = queries.reshape(size, key_heads, -1, queries.shape[-1])
-            mask = mask.repeat(1, 1, heads // key_heads, 1)
-        mixed = scaled_dot_product_attention(queries, keys, values, mask, scale=scaling)
-        mixed = mixed.reshape(size, heads, width, -1).transpose(1, 2).flatten(0, 1)
-        outputs.append(mixed.index_select(0, group.places))
-    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None], None
-
-
-AttentionInterface.register(_NAME, _attend)
-
-
-@contextmanager
-def packed_attention(config: Any) -> Iterator[None]:
-    """Route a model's attention here for a while. Outside, the model is as plain transformers knows it."""
-    usual, config._attn_implementation = config._attn_implementation, _NAME
-    try:
-        yield
-    finally:
-        config._attn_implementation = usual
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        stores = self.cache.reserve(layer.number, (key, value), self.length)
+        for store, new in zip(stores, (key, value), strict=True):
+            flat, capacity = store.flatten(0, 1), store.shape[1]
+            flat.index_copy_(0, self.row * capacity + self.position, new[0].transpose(0, 1))
+            if self.copies is not None:
+                target, source, position = self.copies
+                flat.index_copy_(0, target * capacity + position, flat.index_select(0, source * capacity + position))
+        packed = query[0].transpose(0, 1)
+        outputs = []
+        for group in self.groups:
+            if layer.window not in group.masks:
+                group.masks[layer.window] = layer.mask(group.positions, group.length)
+            used = (store[:, : group.length] for store in stores)
+            keys, values = ((x if group.rows is None else x.index_select(0, group.rows)).transpose(1, 2) for x in used)
+            queries = packed.index_select(0, group.queries).unflatten(0, group.positions.shape).transpose(1, 2)
+            mixed = layer.attend(queries, keys, values, group.masks[layer.window])
+            outputs.append(mixed.transpose(1, 2).flatten(0, 1).index_select(0, group.places))
+        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None]

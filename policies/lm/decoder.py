@@ -6,11 +6,11 @@ from torch import Tensor
 
 from llmenv.common.errors import InputError
 from llmenv.policies.lm.cache import Cache, Plan
+from llmenv.policies.lm.cohorts import Cohorts
 from llmenv.policies.lm.contexts import Contexts, Edits, ragged
 from llmenv.policies.lm.model import LanguageModel
 
 _SAMPLE = 64  # Places at which each weight tensor is watched.
-_PLAIN_BUDGET = 1024  # Tokens in one pass of the slow path, which gives logits for all of them.
 
 
 class Decoder:
@@ -18,6 +18,7 @@ class Decoder:
 
     def __init__(self, model: LanguageModel, rows: int) -> None:
         self.model, self.contexts, self.cache = model, Contexts(rows), Cache(rows, model.max_context)
+        self._cohorts = Cohorts(model)
         self._cached = np.zeros(rows, np.int64)  # How much of each context the cache holds.
         self._samples: list[Tensor] = []
         self._sampled: Tensor | None = None
@@ -41,7 +42,7 @@ class Decoder:
     def advance(self, edits: Edits) -> tuple[Tensor, Tensor]:
         """Returns the features [U, D] that end the distinct contexts, and [B] which of them each row has.
 
-        At least one row must append something. Rows that do not are given the first.
+        At least one row must append something. Rows that do not are given any.
         """
         contexts = self.contexts
         self._cached = np.minimum(self._cached, contexts.apply(edits))
@@ -49,6 +50,10 @@ class Decoder:
         if length.max() > self.model.max_context:
             limit = self.model.max_context
             raise InputError(f"a context outgrew the model's {limit} tokens: make the env with max_context={limit}")
+        if self.model.slow:
+            features = self._cohorts.advance(contexts, active, self._cached)
+            self._cached[active] = length[active]
+            return features, torch.from_numpy(((edits.count > 0).cumsum() - 1).clip(0)).to(self.model.device)
         numbers: dict[bytes, int] = {}
         inverse = np.zeros(len(length), np.int64)
         inverse[active] = [
@@ -57,8 +62,6 @@ class Decoder:
         ]
         leaders = active[np.unique(inverse[active], return_index=True)[1]]
         on_device = torch.from_numpy(inverse).to(self.model.device, non_blocking=True)
-        if self.model.slow:
-            return self.model.features([contexts[row] for row in leaders], _PLAIN_BUDGET), on_device
         followers = active[leaders[inverse[active]] != active]
         run, offset = ragged(length[followers] - self._cached[followers])
         copies = np.stack([followers[run], leaders[inverse[followers]][run], self._cached[followers][run] + offset])

@@ -42,17 +42,19 @@ class LocalGenerator:
         tokens, log_probs, lengths = (each.tolist() for each in self._decode(request))
         vocabulary = self.lexicon.vocabulary
         for row in request.prompts:
-            written = tokens[row][: lengths[row]]
-            last = written[-1]
-            only_ends = last == vocabulary.eos or (not self.lexicon.closer and vocabulary.pieces[last][:1].isspace())
-            text = "".join(map(vocabulary.shown, written[:-1] if only_ends else written))
-            ran_out = len(written) >= self.constraint.limit and not only_ends
-            yield (
-                row,
-                Completion(
-                    text, "length" if ran_out else "stop", tuple(written), tuple(log_probs[row][: lengths[row]])
-                ),
+            length = lengths[row]
+            last = tokens[row][length - 1]
+            only_ends = last in vocabulary.stops or (not self.lexicon.closer and vocabulary.pieces[last][:1].isspace())
+            written = tokens[row][: length - only_ends]
+            completion = Completion(
+                text="".join(map(vocabulary.shown, written)),
+                stop="length" if len(written) >= self.constraint.limit else "stop",
+                tokens=tuple(written),
+                log_probs=tuple(log_probs[row][: len(written)]),
+                prompt_tokens=len(request.prompts[row]),
+                completion_tokens=length,
             )
+            yield row, completion
 
     @torch.no_grad()
     def _decode(self, request: Request[list[int]]) -> tuple[Tensor, Tensor, Tensor]:

@@ -3,8 +3,9 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
+from textwrap import shorten
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,8 @@ from llmenv.common.errors import InputError
 from llmenv.games.styles import Template
 
 CARD, VALUE_HEAD = "llmenv.json", "value_head.safetensors"
-FORMAT_VERSION = 1
+ADAPTER_CONFIG = "adapter_config.json"
+FORMAT_VERSION = 2
 
 
 class Card(NamedTuple):
@@ -33,23 +35,69 @@ class Loaded(NamedTuple):
 
 
 def load_tokenizer(name: str | Path) -> Any:
+    source = _locate(name)
+    if (base := adapter_base(source)) and not any(Path(source).glob("tokenizer*")):
+        return load_tokenizer(base)
     with _explained("tokenizer", name):
-        return AutoTokenizer.from_pretrained(_locate(name), trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
 
 
-def load_model(name: str | Path, device: torch.device, dtype: torch.dtype = torch.float32) -> Loaded:
-    """A model by Hugging Face name, folder or run folder. Pickled weights and remote code are refused."""
+def load_model(
+    name: str | Path, device: torch.device, dtype: torch.dtype = torch.float32, *, merge: bool | None = None
+) -> Loaded:
+    """A model by Hugging Face name, folder or run folder. Pickled weights and remote code are refused.
+
+    An adapter is laid over its base model. The default is to `merge` it only in float32, since fewer bits would round
+    most of it away. For the same reason, a run's `adapter/` then stands in for its `model/`.
+    """
     from safetensors.torch import load_file
 
+    merge = dtype == torch.float32 if merge is None else merge
     source = _locate(name)
-    card, head = read_card(name), Path(source) / VALUE_HEAD
+    if not merge and (adapter := Path(name).expanduser() / "adapter").is_dir():
+        source = str(adapter)
+    head = Path(source) / VALUE_HEAD
     with _explained("model", name):
-        options = {"dtype": dtype, "use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
-        lm, report = AutoModelForCausalLM.from_pretrained(source, **options)
-        if report["missing_keys"]:
-            raise ValueError(f"its weights lack {min(report['missing_keys'])}")
+        if base := adapter_base(source):
+            lm = _with_adapter(load_model(base, torch.device("cpu"), dtype, merge=True).lm, source, merge)
+        else:
+            options = {"dtype": dtype, "use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
+            lm, report = AutoModelForCausalLM.from_pretrained(source, **options)
+            if report["missing_keys"]:
+                raise ValueError(f"its weights lack {min(report['missing_keys'])}")
         value_head = load_file(head) if head.is_file() else None
-    return Loaded(lm.to(device), load_tokenizer(name), card, value_head)
+    return Loaded(lm.to(device), load_tokenizer(source), read_card(name), value_head)
+
+
+def adapter_base(source: str) -> str | None:
+    """The model that a folder's adapter belongs to, if an adapter is all that it holds."""
+    path = Path(source) / ADAPTER_CONFIG
+    if not path.is_file() or (Path(source) / "config.json").exists():
+        return None
+    with _explained("adapter", source):
+        base = json.loads(path.read_text(encoding="utf-8-sig"))["base_model_name_or_path"]
+        if not base or Path(base).resolve() == Path(source).resolve():
+            raise ValueError(f"its {ADAPTER_CONFIG} names no base model")
+        return base
+
+
+def import_peft() -> Any:
+    try:
+        import peft
+    except ImportError:
+        raise InputError("an adapter needs peft: install llmenv with its `lora` extra") from None
+    return peft
+
+
+def _with_adapter(lm: Any, source: str, merge: bool) -> Any:
+    if not (Path(source) / "adapter_model.safetensors").is_file():
+        raise ValueError("it has no adapter_model.safetensors")
+    wrapped = import_peft().PeftModel.from_pretrained(lm, source, is_trainable=True)
+    if not merge:
+        return wrapped.get_base_model()
+    merged = wrapped.merge_and_unload().requires_grad_()
+    vars(merged).pop("peft_config", None)
+    return merged
 
 
 def read_card(name: str | Path) -> Card:
@@ -68,10 +116,25 @@ def read_card(name: str | Path) -> Card:
 
 def save_model(folder: Path, model: Loaded, weights: dict[str, torch.Tensor] | None = None) -> None:
     """Write a folder that plain transformers can load. `weights` stand in for the model's own."""
-    from safetensors.torch import save_file
-
     with _quiet():
         model.lm.save_pretrained(folder, state_dict=weights)
+    _save_rest(folder, model)
+
+
+def save_adapter(folder: Path, model: Loaded, weights: dict[str, torch.Tensor]) -> None:
+    """Write a folder that plain PEFT can load, with the adapter's part of the model's `weights`."""
+    from safetensors.torch import save_file
+
+    adapter = import_peft().get_peft_model_state_dict(model.lm, weights, save_embedding_layers=False)
+    named = {f"base_model.model.{name}": weight.detach().cpu().contiguous() for name, weight in adapter.items()}
+    save_file(named, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    replace(model.lm.peft_config["default"], inference_mode=True).save_pretrained(folder)
+    _save_rest(folder, model)
+
+
+def _save_rest(folder: Path, model: Loaded) -> None:
+    from safetensors.torch import save_file
+
     model.tokenizer.save_pretrained(folder)
     if model.value_head is not None:
         save_file(model.value_head, folder / VALUE_HEAD)
@@ -79,7 +142,7 @@ def save_model(folder: Path, model: Loaded, weights: dict[str, torch.Tensor] | N
     card = {
         "format_version": FORMAT_VERSION,
         "game": game,
-        "format": asdict(style) if isinstance(style, Template) else style,
+        "format": style.to_dict() if isinstance(style, Template) else style,
     }
     (folder / CARD).write_text(json.dumps(card, indent=2) + "\n", encoding="utf-8")
 
@@ -105,8 +168,8 @@ def _explained(what: str, name: str | Path) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # Transformers, the hub and safetensors share no base class.
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise InputError(f"cannot load the {what} {name}: {cause[:300]}") from error
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise InputError(f"cannot load the {what} {name}: {shorten(cause, 2000)}") from error
 
 
 @contextmanager

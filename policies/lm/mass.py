@@ -78,7 +78,8 @@ class _Columns:
 
     def score(self, sampling: Sampling, features: Tensor) -> Tensor:
         """[N, columns] Log-probabilities, from `features` [N, D]."""
-        groups, parts = [torch.tensor(group, device=features.device) for group in self.groups.values()], []
+        groups = list(map(sampling.known, self.groups.values()))
+        parts = []
         for chunk in features.split(max(1, CHUNK // self.lexicon.vocabulary.size)):
             log_probs = sampling.log_probs(chunk)
             ends = [log_probs.index_select(1, group).logsumexp(1, keepdim=True) for group in groups]

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from llmenv.policies.lm.cache import Cache, Plan, packed_attention
+from llmenv.policies.lm.attention import Pass, Route, implementation, routed, windows_of
+from llmenv.policies.lm.cache import Cache, Plan
 from llmenv.policies.lm.probe import why_slow
 from llmenv.policies.lm.trie import PrefixTrie, TreeBatch
+from llmenv.transforms.vocabulary import stop_tokens_of
 
 Result = TypeVar("Result")
 
@@ -36,10 +38,16 @@ class LanguageModel(nn.Module):
         limit = getattr(config, "max_position_embeddings", None) or 2**31
         self.max_context = min(limit, max_context or 4096)
         self.vocabulary_size, self.width = lm.get_output_embeddings().weight.shape
+        self.stop_tokens = stop_tokens_of(getattr(lm, "generation_config", None))
         self.value_head = nn.Linear(self.width, 1, device=self.device)
         nn.init.zeros_(self.value_head.weight)
         nn.init.zeros_(self.value_head.bias)
-        self.bf16, self.slow = False, ""
+        self._windows = windows_of(config, self.max_context)
+        self._eager = implementation(config) == "eager"
+        self._logit_cap = getattr(config, "final_logit_softcapping", None)
+        self._logit_scale = getattr(config, "logit_scale", None) or 1 / (getattr(config, "logits_scaling", None) or 1)
+        self.bf16 = False
+        self.slow = ""
         self._frozen_head: Tensor | None = None
         self.slow = why_slow(self.lm, self.max_context, self._fast_logits)
         self.bf16 = self.device.type == "cuda" if bf16 is None else bf16
@@ -58,14 +66,33 @@ class LanguageModel(nn.Module):
         """
         with self.autocast():
             if self.slow:
-                out = self.lm(input_ids=trees.tokens, use_cache=False, output_hidden_states=True)
-                parts = [x.flatten(0, 1)[nodes].float() for x in (out.hidden_states[-1], out.logits)]
-                return head(torch.cat(parts, 1))
+                features, _ = self.plain_pass(trees.tokens, use_cache=False)
+                return head(features.flatten(0, 1)[nodes])
             # With no mask at all, transformers would take the padding's positions for packed sequences.
             positions = None if trees.mask is None else trees.positions
-            inputs = {"input_ids": trees.tokens, "position_ids": positions, "attention_mask": trees.mask}
+            inputs = {"input_ids": trees.tokens, "position_ids": positions, "attention_mask": self._tree_masks(trees)}
             hidden = self.lm.base_model(**inputs, use_cache=False).last_hidden_state
             return head(hidden.flatten(0, 1).index_select(0, nodes))
+
+    def plain_pass(self, tokens: Tensor, **options: Any) -> tuple[Tensor, Any]:
+        """The slow path's features [R, N, D] of `tokens` [R, N], and the model's own output."""
+        seen: list[Tensor] = []
+        head = self.lm.get_output_embeddings()
+        with self.autocast(), head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            out = self.lm(input_ids=tokens, **options)
+        return torch.cat([seen[-1].float(), out.logits.float()], 2), out
+
+    def _tree_masks(self, trees: TreeBatch) -> Tensor | dict[str, Tensor] | None:
+        """The mask as the model's own attention takes it: one for each kind of layer, if they differ."""
+        if trees.mask is None:
+            return None
+        masks = {"full_attention": trees.mask}
+        if window := max(each or 0 for each in self._windows):
+            distance = trees.positions[:, None, :, None] - trees.positions[:, None, None, :]
+            masks["sliding_attention"] = trees.mask & (distance < window)
+        if self._eager:
+            masks = {kind: torch.where(mask, 0, -torch.inf).to(self.lm.dtype) for kind, mask in masks.items()}
+        return masks if len(set(self._windows)) > 1 else masks["sliding_attention" if window else "full_attention"]
 
     def at(
         self, trie: PrefixTrie, places: Sequence[tuple[int, int]], head: Callable[[Tensor], Tensor], budget: int
@@ -91,27 +118,35 @@ class LanguageModel(nn.Module):
 
     def extend(self, tokens: Tensor, plan: Plan) -> Tensor:
         """[R, D] The features of each row's last token, after writing the packed `tokens` [N] to the cache."""
-        with self.autocast(), packed_attention(self.lm.config):
-            inputs = {"input_ids": tokens[None], "position_ids": plan.position[None], "llmenv_plan": plan}
-            return self.lm.base_model(**inputs, use_cache=False).last_hidden_state[0].index_select(0, plan.last)
+        return self.through(plan, tokens[None], plan.position[None])[0].index_select(0, plan.last)
+
+    def through(self, cached: Pass, tokens: Tensor, positions: Tensor) -> Tensor:
+        """[R, N, D] The features of `tokens` [R, N] at `positions`, with attention over a cache."""
+        inputs = {"input_ids": tokens, "position_ids": positions, "use_cache": False}
+        route = Route(cached, self._windows, self._eager)
+        with self.autocast(), routed(self.lm.config.get_text_config()):
+            return self.lm.base_model(**inputs, llmenv_route=route).last_hidden_state
 
     def logits(self, features: Tensor, tokens: Tensor | slice) -> Tensor:
-        """[N, K] The logits of some `tokens`, in float32."""
+        """[N, K] The logits of some `tokens`. They are computed in float32: rounding would upset PPO's ratio."""
         if self.slow:
-            return features[:, -self.vocabulary_size :][:, tokens]
+            return features[:, self.width :][:, tokens]
         head = self.lm.get_output_embeddings()
         whole = isinstance(tokens, slice) and tokens.stop == self.vocabulary_size
-        weight = self._cast(head.weight) if isinstance(tokens, slice) else head.weight
-        with self.autocast():
-            bias = None if head.bias is None else head.bias[tokens]
-            return linear(features, weight if whole else weight[tokens], bias).float()
+        weight = self._in_float32(head.weight)
+        with torch.autocast("cuda" if self.device.type == "cuda" else "cpu", enabled=False):
+            bias = None if head.bias is None else head.bias[tokens].float()
+            logits = linear(features.float(), weight if whole else weight[tokens], bias)
+        if self._logit_scale != 1:
+            logits = logits * self._logit_scale
+        return self._logit_cap * (logits / self._logit_cap).tanh() if self._logit_cap else logits
 
-    def _cast(self, weight: Tensor) -> Tensor:
-        """Autocast remembers its casts of trained weights only, and a frozen output layer is large."""
-        if not self.bf16 or weight.requires_grad or type(weight) is not nn.Parameter:
-            return weight
+    def _in_float32(self, weight: Tensor) -> Tensor:
+        """The cast of a frozen output layer is kept, as it is large."""
+        if weight.dtype == torch.float32 or weight.requires_grad or type(weight) is not nn.Parameter:
+            return weight.float()
         if self._frozen_head is None or self._frozen_head.device != weight.device:
-            self._frozen_head = weight.to(torch.bfloat16)
+            self._frozen_head = weight.float()
         return self._frozen_head
 
     def drop_casts(self) -> None:

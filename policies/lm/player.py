@@ -1,14 +1,13 @@
 """A local language model as a player."""
 
+import math
 from collections.abc import Callable, Iterator
-from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from llmenv.common.errors import InputError
-from llmenv.games import noise
 from llmenv.games.game import Game
 from llmenv.games.games import Games
 from llmenv.games.player import Reply
@@ -22,7 +21,9 @@ from llmenv.policies.lm.model import LanguageModel
 from llmenv.policies.lm.sampling import Sampling
 from llmenv.policies.lm.thought import Thought, ThoughtRecorder
 from llmenv.transforms.append import AppendToken
+from llmenv.transforms.chat import Conversation, Message
 from llmenv.transforms.formats import Format, find_renderer
+from llmenv.transforms.formats.transcript import UnspellableStart
 from llmenv.transforms.mask import LegalMask
 from llmenv.transforms.vocabulary import Tokenizer, vocabulary
 
@@ -39,24 +40,27 @@ class MoveConstraint:
     def begin(self, starts: Starts, max_context: int) -> list[list[int]]:
         """Put each start on a row, and return the prompts. A transcript that is too long gives way to its position."""
         games = self.format.games
-        while True:
-            games.use(starts)
-            self.format.use_starts()
-            if (needed := self.format.longest_opening + self.format.room) <= max_context:
-                break
-            if not starts.length.any():
-                raise InputError(
-                    f"the longest prompt and a move need {needed} tokens, but the context holds {max_context}"
-                )
-            starts = starts.without_history(starts.length >= 0.9 * starts.length.max())
+        try:
+            self._fit(starts, max_context)
+        except UnspellableStart:  # Then the model gets the end of the transcript, unless that has a header too.
+            self._fit(starts, math.inf)
         self.format.reader.clear(games.live)
         self._append.list_moves(games.live)
         self.moves = torch.zeros_like(games.played)
         """[B] The legal move that each finished attempt spells, or `NO_MOVE`."""
         tokens, counts = self.format.opening(games.rows(games.live))
-        return [
-            row[:count] for row, count in zip(tokens[:, : int(counts.max())].tolist(), counts.tolist(), strict=True)
-        ]
+        rows = zip(tokens[:, : int(counts.max())].tolist(), counts.tolist(), strict=True)
+        return [row[max(0, count + self.limit - max_context) : count] for row, count in rows]
+
+    def _fit(self, starts: Starts, limit: float) -> None:
+        while True:
+            self.format.games.use(starts)
+            self.format.use_starts()
+            if (needed := self.format.longest_opening + self.format.room) <= limit:
+                return
+            if not starts.length.any():
+                raise InputError(f"the longest prompt and a move need {needed} tokens, but the context holds {limit}")
+            starts = starts.without_history(starts.length >= 0.9 * starts.length.max())
 
     def allowed(self) -> tuple[Tensor, Tensor | None]:
         return self._mask.current(), self.format.reader.answering()
@@ -108,23 +112,41 @@ class ModelPlayer(LanguagePlayer):
             self._build(len(starts))
         return self.constraint.begin(starts, self.model.max_context)
 
-    def ask(self, games: Games, mask: Tensor, keys: Tensor) -> Iterator[tuple[int, Reply]]:
+    def ask(
+        self, conversations: dict[int, Conversation], games: Games, mask: Tensor, keys: Tensor
+    ) -> Iterator[tuple[int, Reply]]:
         # Rows that are not to move may be over, so they borrow a position from one that is.
         lenders = torch.where(mask, torch.arange(len(games), device=mask.device), mask.long().argmax()).cpu()
         prompts = self.prompts(games.as_starts().take(lenders))
         self.generator.sampling.legal_only = self.legal_only
         self.generator.on_token = self.on_token
-        request = Request({row: prompts[row] for row in mask.nonzero().flatten().tolist()}, keys, self.temperature)
-        completions = list(self.generator.generate(request))
+        format = self.constraint.format
+        rows = mask.nonzero().flatten().tolist()
+        for row in conversations.keys() & rows:
+            tokens = format.encode(conversations[row], self.model.max_context)
+            if len(tokens) + format.room <= self.model.max_context:  # Otherwise it is asked afresh.
+                prompts[row] = tokens
+        completions = list(
+            self.generator.generate(Request({row: prompts[row] for row in rows}, keys, self.temperature))
+        )
         moves = self.constraint.moves.tolist()
         for row, completion in completions:
-            word = self.renderer.read(completion.text, opened=not self.renderer.reasoning)
-            yield row, Reply(completion.text, completion.text.strip() if word is None else word, moves[row])
+            text = format.reader.thought + completion.text
+            word = self.renderer.read(text, opened=not self.renderer.reasoning)
+            cut_off = self.renderer.reasoning and completion.stop == "length" and word is None
+            reply = Reply(
+                text=text,
+                answer=text.strip() if word is None else word,
+                move=moves[row],
+                unanswered="cut off" if cut_off else None,
+                tokens=completion.tokens,
+                prompt_tokens=completion.prompt_tokens,
+                completion_tokens=completion.completion_tokens,
+            )
+            yield row, reply
 
-    def replies(self, games: Games, mask: Tensor, keys: Tensor) -> Iterator[tuple[int, list[Reply]]]:
-        if self.on_thought is None:
-            return iter(sorted(super().replies(games, mask, keys), key=itemgetter(0)))
-        return iter([(0, self._think_aloud(games, mask, keys, self.on_thought))])
+    def as_message(self, reply: Reply) -> Message:
+        return Message("assistant", self.renderer.opener * (not self.renderer.reasoning) + reply.text, reply.tokens)
 
     def legal_mass(self, starts: Starts) -> list[float] | None:
         """At temperature 0 it is the mass at temperature 1. After free reasoning there is no one distribution."""
@@ -139,22 +161,32 @@ class ModelPlayer(LanguagePlayer):
     def setup(self) -> dict[str, Any]:
         return super().setup() | {"legal_only": self.legal_only}
 
-    def _think_aloud(self, games: Games, mask: Tensor, keys: Tensor, show: Callable[[Thought], None]) -> list[Reply]:
-        position = games.as_starts()
+    def _converse(
+        self, conversations: dict[int, Conversation], games: Games, mask: Tensor, keys: Tensor
+    ) -> Iterator[tuple[int, Reply]]:
+        tries = super()._converse(conversations, games, mask, keys)
+        return tries if self.on_thought is None else self._think_aloud(tries, games.as_starts(), self.on_thought)
+
+    def _think_aloud(
+        self, tries: Iterator[tuple[int, Reply]], position: Starts, show: Callable[[Thought], None]
+    ) -> Iterator[tuple[int, Reply]]:
         self.prompts(position)
-        recorder = ThoughtRecorder(position, self.renderer, self.generator, show)
-        tried: list[Reply] = []
-        for attempt in range(self.attempts * (1 if self.legal_only else 2)):
-            with self.configured(legal_only=self.legal_only or attempt >= self.attempts, on_token=recorder.note_token):
-                recorder.begin(self.legal_only)
-                tried += [reply for _, reply in self.ask(games, mask, noise.mix(keys, -attempt) if attempt else keys)]
-            recorder.end(tried[-1])
-            if tried[-1].move:
-                break
-        return tried
+        recorder = ThoughtRecorder(position, self.renderer, self.generator, self.constraint.format.reader.thought, show)
+        attempts = self.attempts * (1 if self.legal_only else 2)
+        for attempt in range(attempts):
+            legal_only = self.legal_only or attempt >= self.attempts
+            with self.configured(legal_only=legal_only, attempts=attempts, on_token=recorder.note_token):
+                recorder.begin(legal_only)
+                row, reply = next(tries)
+            recorder.end(reply)
+            yield row, reply
+            if reply.move:
+                return
 
     def _build(self, rows: int) -> None:
         games = Games(self.game, rows, capacity=2, in_order=True)
-        self.constraint = MoveConstraint(self.renderer.tokenize(games, vocabulary(self.tokenizer)))
+        self.constraint = MoveConstraint(
+            self.renderer.tokenize(games, vocabulary(self.tokenizer, self.model.stop_tokens))
+        )
         self.generator = LocalGenerator(self.model, self.constraint.format.reader.lexicon, self.constraint, rows)
         self.generator.sampling.temperature = self.temperature

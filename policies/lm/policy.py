@@ -48,6 +48,10 @@ class ModelPolicy(TensorDictModuleBase):
         if legal_only and not env.legal_only:
             raise InputError("sampling legal tokens only needs an env made with legal_only=True")
         self.model = model if isinstance(model, LanguageModel) else LanguageModel(model, max_context=env.max_context)
+        if self.model.device != env.device:
+            raise InputError(
+                f"the model is on {self.model.device}, but the env on {env.device}: put both on one device"
+            )
         legal_only = env.legal_only if legal_only is None else legal_only
         self.sampling = Sampling(self.model, env.format.reader.lexicon, temperature, legal_only)
         self.decoder = Decoder(self.model, len(env.games))

@@ -6,24 +6,25 @@ from typing import Any
 import numpy as np
 import torch
 
+from llmenv.policies.lm.attention import implementation
+
 FastLogits = Callable[[list[int], list[int], list[int]], torch.Tensor]
 
-# What a short example cannot show: these matter only in long contexts, or for large logits.
-_WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
-_CAPS = ("attn_logit_softcapping", "final_logit_softcapping", "logits_soft_cap")
+# A short example cannot show these, which matter only in long contexts.
+_WINDOWS = ("attention_chunk_size", "window_size")
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
 
 def why_slow(lm: Any, max_context: int, fast_logits: FastLogits) -> str:
     """The reason that a model needs plain passes, or an empty string."""
     config = lm.config.get_text_config()
-    if config._attn_implementation != "sdpa":
-        return f"its attention is {config._attn_implementation}, not sdpa"
+    if implementation(config) not in ("sdpa", "eager"):
+        return f"its attention is {implementation(config)}, not sdpa or eager"
+    if others := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
+        return f"it has {min(others)} layers"
     for name in _WINDOWS:
         if 0 < (getattr(config, name, None) or 0) < max_context:
             return f"its {name} is shorter than the context"
-    for name in _CAPS:
-        if getattr(config, name, None):
-            return f"it uses {name}"
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope" and rope.get("original_max_position_embeddings", 0) < max_context:
         return "its position encoding changes with the length of the batch"
@@ -38,7 +39,7 @@ def why_slow(lm: Any, max_context: int, fast_logits: FastLogits) -> str:
 @torch.no_grad()
 def _agrees(lm: Any, fast_logits: FastLogits) -> bool:
     """Grow a context, roll it back and fork it, beside an unrelated row. Compare with plain passes."""
-    ids = np.random.default_rng(0).integers(lm.get_output_embeddings().weight.shape[0], size=15).tolist()
+    ids = np.random.default_rng(0).integers(min(1000, lm.get_output_embeddings().weight.shape[0]), size=15).tolist()
     second = ids[:3] + ids[7:9]
     other = ids[9:]
     found = fast_logits(ids[:7], second, other)

@@ -1,13 +1,17 @@
 """The distribution over tokens. Sampling and the update share it, so PPO's first ratio is 1."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torch.nn.functional import softplus
 from torch.utils.checkpoint import checkpoint
 
 from llmenv.common.errors import InputError
+from llmenv.games.rows import Rows
 from llmenv.policies.lm.model import LanguageModel
 from llmenv.transforms.lexicon import Lexicon
 
@@ -39,17 +43,36 @@ class Sampling:
 
     def __init__(self, model: LanguageModel, lexicon: Lexicon, temperature: float, legal_only: bool) -> None:
         vocabulary = lexicon.vocabulary
-        if vocabulary.size > model.vocabulary_size:
+        size = min(vocabulary.size, model.vocabulary_size)
+        # Some tokenizers have tokens for images that their text-only models lack.
+        if not set(range(size, vocabulary.size)) <= vocabulary.tokenizer.added_tokens_decoder.keys() - {
+            *lexicon.tokens
+        }:
             raise InputError(f"the tokenizer has {vocabulary.size} tokens, but the model {model.vocabulary_size}")
-        self.model, self.temperature, self.legal_only = model, temperature, legal_only
-        self.everything = slice(vocabulary.size)
+        self.model = model
+        self.temperature = temperature
+        self.legal_only = legal_only
+        self.everything = slice(size)
         self.tokens = torch.tensor(lexicon.tokens).to(model.device)
         column = torch.zeros(vocabulary.size, dtype=torch.int64)
         column[lexicon.tokens] = torch.arange(len(lexicon.tokens))
         self._column = column.to(model.device)
         self._end = lexicon.end_column
-        self._ends_only = lexicon.tokens[self._end] == vocabulary.eos  # White space may also begin a move.
-        self._enders = torch.tensor(vocabulary.enders).to(model.device) if lexicon.needs_ender else None
+        self._ends_only = lexicon.tokens[self._end] in vocabulary.stops  # White space may also begin a move.
+        self._enders = self.known(vocabulary.enders) if lexicon.needs_ender else None
+        columns, others = lexicon.endings
+        self._ending = torch.zeros(len(lexicon.tokens), dtype=torch.bool).index_fill(
+            0, torch.tensor(columns).long(), True
+        )
+        self._ending = self._ending.to(model.device)
+        self._other_endings = self.known(others)
+        self.compact = model.device.type == "cpu"
+        """Whether to skip needless work, which takes a look at the mask."""
+
+    def known(self, tokens: Sequence[int]) -> Tensor:
+        """Those of the `tokens` that the model has, on its device."""
+        known = [token for token in tokens if token < self.everything.stop]
+        return torch.tensor(known, dtype=torch.int64).to(self.model.device)
 
     @property
     def temperature(self) -> float:
@@ -67,17 +90,36 @@ class Sampling:
 
     def masked_log_probs(self, features: Tensor, inverse: Tensor, mask: Tensor) -> Tensor:
         """[S, K] Over the tokens that continue a legal move."""
-        return (
-            self._logits(features, self.tokens).index_select(0, inverse).masked_fill(~mask, -torch.inf).log_softmax(1)
-        )
+        logits = torch.where(mask, self._logits(features, self.tokens).index_select(0, inverse), -torch.inf)
+        if len(self._other_endings):
+            logits = self._gather_endings(logits, features, inverse, mask)
+        return logits.log_softmax(1)
+
+    def _gather_endings(self, logits: Tensor, features: Tensor, inverse: Tensor, mask: Tensor) -> Tensor:
+        """Where a move may end or go on, as after `O-O`, give ending it the mass of every token that would."""
+        ending = mask & self._ending
+        rows = Rows(ending.any(1) & (mask ^ ending).any(1), self.compact)
+        if rows.empty:
+            return logits
+        ending, chosen = rows.take(ending), rows.take(logits)
+        offered = torch.where(ending, chosen, -1e9).logsumexp(1, keepdim=True)
+
+        def other_mass(part: Tensor) -> Tensor:
+            return self._logits(part, self.everything).index_select(1, self._other_endings).logsumexp(1, keepdim=True)
+
+        parts = features.index_select(0, rows.take(inverse)).split(max(1, CHUNK // self.everything.stop))
+        measure = other_mass if len(parts) == 1 else partial(checkpoint, other_mass, use_reentrant=False)
+        other = torch.cat([measure(part) for part in parts])
+        return rows.put(logits, torch.where(ending, chosen + softplus(other - offered), chosen))
 
     def distribution(self, features: Tensor, mask: Tensor | None, answering: Tensor | None) -> Tensor:
         """[S, V] Logits for S steps, with −inf where the mask rules a token out."""
         logits = self._logits(features, self.everything)
         if not self.legal_only or mask is None:
             return logits
-        allowed = torch.zeros_like(logits, dtype=torch.bool).index_copy(1, self.tokens, mask)
-        return logits.masked_fill(~allowed if answering is None else ~allowed & answering[:, None], -torch.inf)
+        masked = self.masked_log_probs(features, torch.arange(len(mask), device=mask.device), mask)
+        masked = torch.full_like(logits, -torch.inf).index_copy(1, self.tokens, masked)
+        return masked if answering is None else torch.where(answering[:, None], masked, logits)
 
     def sample(
         self, features: Tensor, inverse: Tensor, uniform: Tensor, mask: Tensor | None, answering: Tensor | None
@@ -115,7 +157,7 @@ class Sampling:
         assert mask is not None
         log_probs = self.masked_log_probs(features, inverse, mask)
         log_prob = log_probs.gather(1, self._column[action, None]).squeeze(1)
-        spread = -(log_probs.exp() * log_probs.masked_fill(~mask, 0)).sum(1) if entropy else None
+        spread = -(log_probs.softmax(1) * torch.where(mask, log_probs, 0)).sum(1) if entropy else None
         if free is not None and answering is not None:
             log_prob = torch.where(answering, log_prob, free.log_prob)
             spread = None if spread is None or free.entropy is None else torch.where(answering, spread, free.entropy)
@@ -161,7 +203,7 @@ class Sampling:
         if self.temperature == 0:
             choice = log_probs.argmax(1).take(row)
         else:
-            total = log_probs.exp().cumsum(1).index_select(0, row)
+            total = log_probs.softmax(1).cumsum(1).index_select(0, row)
             choice = torch.searchsorted(total, uniform[:, None] * total[:, -1:]).squeeze(1)
             choice = choice.clamp(max=total.shape[1] - 1)
         return choice, log_probs.take(row * log_probs.shape[1] + choice)

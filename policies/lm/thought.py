@@ -66,8 +66,15 @@ class ThoughtRecorder:
     """Follows a generator through one position, and calls `show` each time the `thought` has grown."""
 
     def __init__(
-        self, position: Starts, renderer: Renderer, generator: LocalGenerator, show: Callable[[Thought], None]
+        self,
+        position: Starts,
+        renderer: Renderer,
+        generator: LocalGenerator,
+        opened: str,
+        show: Callable[[Thought], None],
     ) -> None:
+        """`opened` is the mark with which the prompt begins the model's reasoning, if any."""
+        self._opened = opened
         self.position = position
         self.renderer = renderer
         self.generator = generator
@@ -97,13 +104,13 @@ class ThoughtRecorder:
         if written == "" and not thought.candidates:
             thought.candidates = self._rank(context)
         if written is None or not self.ends(written, int(token)):
-            self._text += vocabulary.pieces[int(token)]
+            self._text += vocabulary.shown(int(token))
         if written is not None or len(thought.attempts[-1].steps) % _REASONING_STRIDE == 0:
             self.show(thought)
 
     def end(self, reply: Reply) -> None:
         game = self.position.game
-        found = self.renderer.find_answer(self._text, not self.renderer.reasoning)
+        found = self.renderer.find_answer(reply.text, not self.renderer.reasoning)
         self.thought.move = reply.move
         if found is None:
             self.thought.attempts[-1].rejection = "The reasoning ended without an answer."
@@ -114,7 +121,7 @@ class ThoughtRecorder:
 
     def ends(self, written: str, token: int) -> bool:
         """Whether `token` only ends the move, and adds nothing to it."""
-        return token in self._enders and (bool(written) or token == self.generator.lexicon.vocabulary.eos)
+        return token in self._enders and (bool(written) or token in self.generator.lexicon.vocabulary.stops)
 
     def allows(self, written: str, token: int) -> bool:
         """Whether an answer can still be legal after `token`. Unlike the mask, this knows every ending and suffix."""
@@ -133,7 +140,7 @@ class ThoughtRecorder:
         if not self.renderer.reasoning:
             return self._text
         _, opener, answer = self._text.rpartition(self.renderer.opener)
-        return answer if opener else None
+        return answer if opener and self.renderer.find_answer(self._opened + self._text, False) else None
 
     def _options(self, features: Tensor, chosen: int, written: str | None) -> list[Option]:
         probabilities = self.generator.sampling.log_probs(features)[0].exp()

@@ -16,6 +16,7 @@ from llmenv.common.errors import InputError, RunError
 from llmenv.evaluation import evaluate
 from llmenv.games import Games, Starts
 from llmenv.players import find_player
+from llmenv.policies.endpoint import warn_of_stranger
 from tests.support import models
 from tests.support.endpoint import first_legal, serve, tagged
 
@@ -134,6 +135,8 @@ def test_concurrency_is_used_and_bounded():
         (",model=a,api=grpc", "api must"),
         (f",key={KEY}", "'key'"),
         ("?key=1", "query"),
+        (",concurency=2", "did you mean concurrency"),
+        (",input_price=1", "both"),
     ],
 )
 def test_a_bad_endpoint_is_bad_input(tail, cause):
@@ -187,3 +190,74 @@ def test_transformers_serve_gives_the_greedy_text_of_the_model(tmp_path):
     assert continued.reply == tokenizer.decode(expected[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
     assert (chat.failed_requests, chat.first_try.total) == (0, 3)
     assert all(answer.reply for answer in chat.answers)
+
+
+def message(content, finish="stop", **more):
+    return {"message": {"role": "assistant", "content": content, **more}, "finish_reason": finish}
+
+
+@pytest.mark.parametrize(
+    ("choice", "outcome"),
+    [
+        (message([{"type": "thinking", "thinking": []}, {"type": "text", "text": "<answer>e4</answer>"}]), "legal"),
+        (message("<think><answer>d4</answer>?</think><answer>e4</answer>, as", "length"), "legal"),
+        (message(None, "length", reasoning_content="The centre"), "cut_off"),
+        (message("<think><answer>d4</answer> or", "length"), "cut_off"),
+        (message("I play <answer>e", "length"), "cut_off"),
+        (message(None, refusal="No."), "refused"),
+        (message([{"type": "refusal", "refusal": "No."}]), "refused"),
+        (message("", "content_filter"), "refused"),
+        ((400, {"error": {"code": "content_filter", "message": "No."}}), "refused"),
+        (message("", "error") | {"error": {"code": 502}}, "failed_requests"),
+        ((200, {"error": {"code": 502}}), "failed_requests"),
+    ],
+)
+def test_what_is_no_answer_is_counted_apart_and_never_as_illegal(choice, outcome):
+    replies = iter([choice, "<answer>e4</answer>"])
+    with serve(lambda _: next(replies)) as server:
+        result = evaluate(f"{server.url},concurrency=1", positions=[chess.STARTING_FEN] * 2, attempts=1)
+    found = result.to_dict()["validity"]
+    apart = {name: found[name] for name in ("cut_off", "refused", "failed_requests") if found[name]}
+    assert (found["legal_rate"], found["variety"]["commonest"].keys()) == (1, {"e4"})
+    assert apart == ({} if outcome == "legal" else {outcome: 1})
+
+
+def test_a_bare_move_is_read_after_reasoning():
+    with serve(lambda _: "<think>d4?</think>\n\ne4") as server:
+        result = evaluate(server.url, template="{position}", positions=chess.STARTING_FEN)
+    assert result.validity.answers[0].move == "e2e4"
+
+
+def test_a_run_of_nothing_but_cut_off_replies_has_a_result_and_forfeits_no_game(tmp_path):
+    with serve(lambda _: message(None, "length")) as server:
+        result = evaluate(server.url, limit=3, games=2, attempts=2, report=tmp_path / "report.html")
+    found = result.to_dict()
+    assert (found["validity"]["cut_off"], found["validity"]["legal_rate"]) == (3, None)
+    assert (found["games"]["unanswered"], found["games"]["forfeit_losses"]) == (2, 0)
+    assert "cut off by the token limit" in repr(result)
+
+
+def test_request_fields_can_be_added_and_left_out():
+    with serve() as server:
+        options = ',top_p=0.9,reasoning_effort=none,stop=["a", "b"],omit=seed+temperature'
+        evaluate(server.url + options, limit=1, chat_options={"enable_thinking": False})
+    (request,) = server.requests
+    assert (request["top_p"], request["reasoning_effort"], request["stop"]) == (0.9, "none", ["a", "b"])
+    assert request["chat_template_kwargs"] == {"enable_thinking": False}
+    assert not request.keys() & {"seed", "temperature"}
+
+
+def test_the_timeout_bounds_a_reply_that_trickles_in():
+    with serve() as server:
+        player = find_player(f"{server.url},timeout=1,retries=1", CHESS)
+        server.pause = 0.05
+        with pytest.raises(RunError, match="timed out"):
+            evaluate(player, limit=1)
+    assert len(server.requests) == 2
+
+
+def test_the_key_is_said_once_to_be_going_to_a_stranger(caplog):
+    """Only the names are looked at: nothing is sent."""
+    for host in ("localhost", "127.0.0.1", "::1", "api.openai.com", "models.invalid", "models.invalid"):
+        warn_of_stranger(host)
+    assert [("models.invalid" in record.getMessage()) for record in caplog.records] == [True]

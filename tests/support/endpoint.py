@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -21,7 +22,7 @@ def tagged(prompt):
 
 @contextmanager
 def serve(respond=tagged, models=("mock",)):
-    """`respond` maps a prompt to a reply, or to (status, body). The server has `url` and `requests`."""
+    """`respond` maps a prompt to a reply, a choice, or (status, body). The server has `url` and `requests`."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -30,11 +31,13 @@ def serve(respond=tagged, models=("mock",)):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.requests.append(body | {"path": self.path, "authorization": self.headers["Authorization"]})
-            reply = respond(body.get("prompt") or body["messages"][0]["content"])
+            reply = respond(body.get("prompt") or body["messages"][-1]["content"])
             if isinstance(reply, tuple):
                 self.send(*reply)
             else:
-                self.send(200, {"choices": [{"text": reply, "message": {"role": "assistant", "content": reply}}]})
+                plain = {"text": reply, "message": {"role": "assistant", "content": reply}}
+                usage = {"prompt_tokens": 100, "completion_tokens": 10}
+                self.send(200, {"choices": [reply if isinstance(reply, dict) else plain], "usage": usage})
 
         def send(self, status, body):
             data = json.dumps(body).encode()
@@ -44,7 +47,9 @@ def serve(respond=tagged, models=("mock",)):
                 self.send_header("Content-Length", str(len(data)))
                 self.send_header("retry-after-ms", "1")
                 self.end_headers()
-                self.wfile.write(data)
+                for part in (data[n : n + 1] for n in range(len(data))) if server.pause else [data]:
+                    self.wfile.write(part)
+                    time.sleep(server.pause)
 
         def log_message(self, *_):
             pass
@@ -54,6 +59,7 @@ def serve(respond=tagged, models=("mock",)):
         server.server_bind()
         server.server_activate()
         server.url, server.requests = f"http://127.0.0.1:{server.server_port}/v1", []
+        server.pause = 0  # Seconds after each byte.
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

@@ -52,7 +52,7 @@ def model(tokens, architecture="gpt2", seed=0, **settings):
     """Two narrow layers, with weights large enough that the context matters."""
     torch.manual_seed(seed)
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 512}
-    if architecture not in ("gpt2", "bloom"):
+    if architecture not in ("gpt2", "bloom", "gpt_neo"):
         sizes |= {"num_key_value_heads": 2, "intermediate_size": 64, "head_dim": 8}
     ids = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
     config = AutoConfig.for_model(architecture, vocab_size=len(tokens), initializer_range=0.2, **sizes | ids | settings)

@@ -25,6 +25,20 @@ def plain_log_probs(lm, env, rollout, temperature, legal_only, contexts=None):
             if legal_only and ("answering" not in rollout or rollout["answering"][row, step]):
                 allowed = torch.zeros(len(logits), dtype=torch.bool)
                 allowed[env.move_tokens[rollout["mask"][row, step]]] = True
-                logits = logits.masked_fill(~allowed, -torch.inf)
+                logits = with_endings(logits, allowed, env.format.reader.lexicon)
             expected[row, step] = logits.log_softmax(0)[rollout["action"][row, step]]
     return expected
+
+
+def with_endings(logits, allowed, lexicon):
+    """The mask's logits. Where a move can end or go on, its ending gets the mass of every token that would end it."""
+    pieces, closer = lexicon.vocabulary.pieces, lexicon.closer
+    masked = logits.masked_fill(~allowed, -torch.inf)
+    stops = [token in lexicon.vocabulary.stops for token in range(len(logits))]
+    offered = torch.tensor([bool(p) and closer.startswith(p) for p in pieces[: len(logits)]] if closer else stops)
+    if lexicon.prefix_free or not ((offered & allowed).any() and (~offered & allowed).any()):
+        return masked
+    starts = tuple(filter(None, (*lexicon.marks, closer)))
+    others = torch.tensor([p.startswith(starts) or p[:1].isspace() for p in pieces[: len(logits)]])
+    total = logits[(offered & allowed) | (others & ~offered)].logsumexp(0)
+    return torch.where(offered & allowed, masked + total - logits[offered & allowed].logsumexp(0), masked)

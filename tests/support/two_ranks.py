@@ -37,7 +37,7 @@ if __name__ == "__main__":
         save_file(found, folder / "gradients.safetensors")
     for fsdp in (False, True):
         settings = SETTINGS | {"optimizer.fsdp": fsdp, "ppo.schedule": "constant", "ppo.kl": 0.1}
-        llmenv.train(out=folder / f"whole-{fsdp}", settings=settings | {"iterations": 4})
-        llmenv.train(out=folder / f"resumed-{fsdp}", settings=settings | {"iterations": 2})
+        llmenv.train("moves", out=folder / f"whole-{fsdp}", settings=settings | {"iterations": 4})
+        llmenv.train("moves", out=folder / f"resumed-{fsdp}", settings=settings | {"iterations": 2})
         llmenv.train(resume=folder / f"resumed-{fsdp}", settings={"iterations": 4})
     world.close()

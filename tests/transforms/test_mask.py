@@ -84,9 +84,9 @@ def test_the_mask_is_exactly_the_tokens_that_continue_a_legal_move(format, kind)
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"])
 def test_the_mask_is_exact_for_real_tokenizers(name):
     try:
-        tokens = AutoTokenizer.from_pretrained(name, local_files_only=True)
+        tokens = AutoTokenizer.from_pretrained(name)
     except OSError:
-        pytest.skip(f"{name} is not in the Hugging Face cache")
+        pytest.skip(f"{name} cannot be downloaded")
     follow_the_mask(tokens, "pgn", 8, random_plies=(0, 30))
 
 

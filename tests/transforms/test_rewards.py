@@ -57,8 +57,8 @@ def test_evaluate_pays_the_same_terms():
 @pytest.mark.parametrize("compact", [True, False])
 def test_shaping_cannot_be_farmed_as_its_sum_follows_from_the_result(compact):
     rewards = tensor_terms(RewardConfig(shaping=1))
-    options = {"positions": ["7k/8/5K2/8/8/8/8/Q7 w - - 80 60"], "on_illegal": "retry", "rewards": rewards}
-    env = envs.make(num_envs=24, compact=compact, **options)
+    options = {"positions": ["7k/8/6K1/8/8/8/8/3Q4 w - - 80 60"], "on_illegal": "retry", "rewards": rewards}
+    env = envs.make(num_envs=96, compact=compact, **options)
     steps = envs.rollout(env, 150, envs.Sloppy(env, slips=0.15))["next"]
     first_game = steps["done"].cumsum(1) - steps["done"].long() == 0
     shaping, result = ((steps[f"reward/{name}"] * first_game).sum((1, 2)) for name in ("shaping", "result"))

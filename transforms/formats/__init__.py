@@ -1,5 +1,7 @@
 """Renderers: each of a game's styles as text, and as the tokens of one tokenizer."""
 
+from collections.abc import Sequence
+
 from llmenv.common.errors import InputError
 from llmenv.games.game import Game
 from llmenv.games.games import Games
@@ -37,7 +39,12 @@ def find_renderer(game: Game, style: str | Style | None) -> Renderer:
 
 
 def make_format(
-    games: Games, tokenizer: Tokenizer, style: str | Style | None = None, *, max_tokens: int | None = None
+    games: Games,
+    tokenizer: Tokenizer,
+    style: str | Style | None = None,
+    *,
+    max_tokens: int | None = None,
+    stop_tokens: Sequence[int] | None = None,
 ) -> Format:
     """The format for a style or its name. `max_tokens` limits a move; by default any spelling fits."""
-    return find_renderer(games.game, style).tokenize(games, vocabulary(tokenizer), max_tokens)
+    return find_renderer(games.game, style).tokenize(games, vocabulary(tokenizer, stop_tokens), max_tokens)

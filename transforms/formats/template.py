@@ -1,24 +1,20 @@
-"""Prompts written from a text with fields. They are tokenized on the host, for the rows that moved."""
+"""Prompts written from texts with fields, as text and as conversations."""
 
 import re
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
-from llmenv.common.errors import InputError
 from llmenv.games import history
 from llmenv.games.game import Game
 from llmenv.games.games import Games
-from llmenv.games.rows import Rows
 from llmenv.games.styles import Template
+from llmenv.transforms.chat import Conversation, Message, last_turns
 from llmenv.transforms.formats.base import Format, Renderer
-from llmenv.transforms.readers import Reader
-from llmenv.transforms.vocabulary import Vocabulary, padded
+from llmenv.transforms.formats.host import FIELD, DialogueFormat, TemplateFormat
+from llmenv.transforms.vocabulary import Vocabulary
 
-_FIELD = re.compile(r"\{(position|board|side|legal_moves|history)\}")
-_ROOM = {"position": 128, "board": 256, "side": 8, "legal_moves": 1024, "history": 2048}
-"""Tokens set aside for each field. A game whose prompt outgrows them is truncated."""
+_QUOTABLE = re.compile(r"[\w+#=:.\- ]{0,24}")  # Anything else could carry a chat template's own tokens.
 
 
 class TemplateRenderer(Renderer):
@@ -29,58 +25,55 @@ class TemplateRenderer(Renderer):
         self.closer = style.closer
         self.reasoning = style.reasoning
         self.chat = style.chat
+        self.converses = bool(style.turns or style.feedback)
 
     def prompts(self, games: Games, rows: Sequence[int]) -> list[str]:
-        game = games.game
-        state = games.state.take(torch.tensor(rows, dtype=torch.int64, device=games.device))
-        writers = {
-            "position": lambda: game.describe(state),
-            "board": lambda: game.render(state),
-            "side": lambda: [game.sides[turn] for turn in state.turn.tolist()],
-            "legal_moves": lambda: [" ".join(sorted(moves)) for moves in game.list_moves(state, self.style.notation)],
-            "history": lambda: [" ".join(history.spell(line, self.notation)) for _, line in games.lines(rows)],
-        }
-        parts = _FIELD.split(self.style.text)  # Every second one is a field.
-        values = {name: writers[name]() for name in set(parts[1::2])}
-        return ["".join(values[p][n] if i % 2 else p for i, p in enumerate(parts)) for n in range(len(rows))]
+        return self._fill(self.style.text, games, rows)
+
+    def ask(self, games: Games, rows: Sequence[int], earlier: Sequence[Conversation]) -> list[Conversation]:
+        style = self.style
+        texts = self.prompts(games, rows)
+        systems = self._fill(style.system, games, rows)
+        follow_ups = self._fill(style.follow_up, games, rows) if style.follow_up and any(earlier) else texts
+        return [
+            [*last_turns(before, style.turns), Message("user", follow_up)]
+            if before and style.turns
+            else [Message("system", system)] * bool(system) + [Message("user", text)]
+            for before, system, text, follow_up in zip(earlier, systems, texts, follow_ups, strict=True)
+        ]
+
+    def ask_again(self, games: Games, row: int, conversation: Conversation, rejected: Message) -> Conversation:
+        if not self.style.feedback:
+            return conversation
+        word = self.read(rejected.content, opened=False)
+        if word is None or not _QUOTABLE.fullmatch(word):
+            reason = f"Your reply has no move in the form {self.example('MOVE').strip()}."
+        else:
+            reason = games.game.explain(self._fill("{position}", games, [row])[0], word, self.style.notation)
+        (text,) = self._fill(self.style.feedback, games, [row])
+        return [*conversation, rejected, Message("feedback", text.replace("{reason}", reason))]
 
     def tokenize(self, games: Games, vocabulary: Vocabulary, max_tokens: int | None = None) -> Format:
-        if self.chat and not getattr(vocabulary.tokenizer, "chat_template", None):
-            raise InputError(f"the tokenizer {vocabulary.name} has no chat template: choose another format")
-        return TemplateFormat(games, self.reader(games, vocabulary, max_tokens), self)
+        kind = DialogueFormat if self.converses else TemplateFormat
+        return kind(games, self.reader(games, vocabulary, max_tokens), self)
 
+    def _fill(self, text: str, games: Games, rows: Sequence[int]) -> list[str]:
+        parts = FIELD.split(text)  # Every second one is a field.
+        values = {name: self._field(name, games, rows) for name in set(parts[1::2])}
+        return ["".join(values[p][n] if i % 2 else p for i, p in enumerate(parts)) for n in range(len(rows))]
 
-class TemplateFormat(Format):
-    on_host = True
-
-    def __init__(self, games: Games, reader: Reader, renderer: TemplateRenderer) -> None:
-        super().__init__(games, reader)
-        self.vocabulary = reader.lexicon.vocabulary
-        self.prompts = renderer.prompts
-        self.style = style = renderer.style
-        (bare,) = self._encode([_FIELD.sub("", style.text)])
-        self.width = len(bare) + sum(_ROOM[name] for name in _FIELD.findall(style.text))
-        self.use_starts()
-
-    def use_starts(self) -> None:
-        starts = self.games.starts
-        pool = Games(starts.game, len(starts), starts, capacity=0)
-        self.longest_opening = max(map(len, self._encode(self.prompts(pool, range(len(starts))))))
-        if self.longest_opening > self.width:
-            raise InputError(f"a start's prompt has {self.longest_opening} tokens; the limit is {self.width}")
-
-    def opening(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        selected = rows.take(torch.arange(len(self.games), device=self.games.device)).tolist()
-        active = rows.mask.nonzero().flatten().tolist()
-        prompts = dict(zip(active, self._encode(self.prompts(self.games, active)), strict=True))
-        encoded = [prompts.get(row, []) for row in selected]
-        tokens = padded([each[: self.width] for each in encoded], self.width).clamp(min=0)
-        return tokens.to(self.games.device), torch.tensor([len(each) for each in encoded], device=self.games.device)
-
-    def _encode(self, texts: list[str]) -> list[list[int]]:
-        style, tokenizer = self.style, self.vocabulary.tokenizer
-        if style.chat and texts:
-            chats = [[{"role": "user", "content": text}] for text in texts]
-            texts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
-        opener = "" if style.reasoning else style.opener
-        return self.vocabulary.encode_prompts([text + opener for text in texts], chat=style.chat)
+    def _field(self, name: str, games: Games, rows: Sequence[int]) -> list[str]:
+        game = games.game
+        state = games.state.take(torch.tensor(rows, dtype=torch.int64, device=games.device))
+        match name:
+            case "position":
+                return game.describe(state)
+            case "board":
+                return game.render(state)
+            case "side":
+                return [game.sides[turn] for turn in state.turn.tolist()]
+            case "legal_moves":
+                return [" ".join(sorted(moves)) for moves in game.list_moves(state, self.style.notation)]
+            case "history":
+                return [" ".join(history.spell(line, self.notation)) for _, line in games.lines(rows)]
+        return ["".join(history.spell(line[-1:], self.notation)) or "none" for _, line in games.lines(rows)]

@@ -19,6 +19,10 @@ from llmenv.transforms.vocabulary import Vocabulary, padded
 MAX_PLY = 50_000
 
 
+class UnspellableStart(InputError):
+    """The tokenizer can write games, but not the header that sets up a position."""
+
+
 class TranscriptRenderer(Renderer):
     def __init__(self, game: Game, style: Transcript) -> None:
         super().__init__(game, style)
@@ -72,7 +76,12 @@ class TranscriptFormat(Format):
         first_ply = starts.state.ply - starts.length
         heads = list(zip(starts.origins, first_ply.tolist(), strict=True))
         distinct = {head: number for number, head in enumerate(dict.fromkeys(heads))}
-        openings = padded(self.vocabulary.encode_prompts([self.style.opening(*head) for head in distinct]))
+        try:
+            openings = padded(self.vocabulary.encode_prompts([self.style.opening(*head) for head in distinct]))
+        except InputError as error:
+            if not any(starts.origins):
+                raise
+            raise UnspellableStart(f"{error}: give it games with their moves, not bare positions") from None
         # Each move of the start, then what comes before the next.
         steps = torch.arange(starts.moves.shape[1])
         moves = self._host_spellings[self._host_spelling_of[starts.moves.long()]]
@@ -96,8 +105,8 @@ class TranscriptFormat(Format):
         tokens = torch.cat([self._openings.index_select(0, start), last_ply], 1)
         return squeeze(tokens, self.width)
 
-    def after_move(self, rows: Rows, first: Tensor, shown: Tensor) -> tuple[Tensor, Tensor]:
-        return squeeze(self._since(rows, first, shown), self.width)
+    def edit(self, rows: Rows, length: Tensor, first: Tensor, shown: Tensor, limit: int) -> tuple[Tensor, ...]:
+        return length, *squeeze(self._since(rows, first, shown), self.width)
 
     def _since(self, rows: Rows, first: Tensor, shown: Tensor) -> Tensor:
         """[R, N] with gaps: the plies from `first` on, two at most, each with the text that follows it."""

@@ -22,9 +22,14 @@ MAX_NESTING = 100
 """The most variations inside one another."""
 
 _STANDARD = {"", "?", "standard", "chess", "normal", "classical", "from position", "fromposition"}
+_STANDARD |= {"regular", "orthodox", "classic", "standard chess", "normal chess", "regular chess", "setup", "none", "-"}
 _TAG = re.compile(r'\[\s*(\w[\w+#=:-]*+)\s*["“](.{0,4096}?)["”]\s*\]')
+_EPD_END = re.compile(
+    r"(?:(?<=\s[-a-h36])|(?<=\s[a-h][36]))\s++[A-Za-z][^;]*+;.*|\s*+;.*"
+)  # Operations, or a bare `;`.
 _TAG_START = re.compile(r'\[\s*\w++\s*["“]')
 _FIRST_MOVE = re.compile(r"1\s?\.\s*[a-hN♘♞]")
+_SPARE_BRACE = re.compile(r"(?:\\\{|[^{}])*+\}")
 _TOKEN = re.compile(
     r"""
       (?P<result> 1[-–]0 | 0[-–]1 | 1/2(?:[-–]1/2)? | ½[-–]½ | \* )
@@ -82,10 +87,12 @@ def parse_game(line: int, draft: Draft) -> PgnGame:
         raise InputError(f"the variant {quote(tags['variant'])} is not supported")
     if draft.fault:
         raise InputError(draft.fault)
-    board = parse_fen(tags["fen"]) if tags.get("fen") else chess.Board()
+    board = parse_fen(_EPD_END.sub("", tags["fen"])) if tags.get("fen") else chess.Board()
     start = board.fen() if tags.get("fen") else None
     if not tags and draft.first_number not in (None, "1"):
         raise InputError(f"moves from number {quote(draft.first_number or '')} on belong to no game")
+    if start is None and draft.words and (draft.first_number or "0").lstrip("0") not in ("", "1"):
+        raise InputError(f"the game starts in mid-game, at move {quote(draft.first_number or '')}, but has no FEN tag")
     moves = play(board, draft.words)
     if not tags and not moves:
         raise InputError("the text belongs to no game")
@@ -109,6 +116,14 @@ def scan_games(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, Draft]]:
         scanner.finished.clear()
     scanner.finish()
     yield from scanner.finished
+
+
+def _end_of_comment(line: str, position: int) -> int:
+    """The place after the closing brace, or 0. PGN has no escapes, so `\\}` is one only if a spare brace follows."""
+    end = line.find("}", position) + 1
+    while line[max(position, end - 2) : end] == "\\}" and (later := _SPARE_BRACE.match(line, end)):
+        end = later.end()
+    return end
 
 
 class _Scanner:
@@ -141,7 +156,7 @@ class _Scanner:
         position = 0
         while position < len(line) and size <= MAX_RECORD:
             if self.in_comment:
-                position = line.find("}", position) + 1
+                position = _end_of_comment(line, position)
                 if not position:
                     break
                 self.in_comment = False

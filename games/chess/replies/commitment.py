@@ -9,6 +9,7 @@ import re
 
 import chess
 
+from llmenv.common.reasoning import has_marks, without_reasoning
 from llmenv.games.chess.replies.continuation import WORD, Line, leading_line, next_move
 from llmenv.games.chess.replies.doubt import SECOND_THOUGHT, doubted_after, doubted_before
 from llmenv.games.chess.spelling import parse_spelling
@@ -19,12 +20,12 @@ Found = list[tuple[int, str]]
 _SHORT = 300
 """A move with no label counts only in a reply this short, or in bold this near to either end."""
 
-_THINKING = r"(?:think|thinking|reasoning|thought|analysis)"
-_THOUGHT_END = re.compile(rf"</{_THINKING}>", re.IGNORECASE)
-_THOUGHT_START = re.compile(rf"<{_THINKING}>", re.IGNORECASE)
 _ANSWER = r"(?:(?:final|best|my|next|chosen|uci|san)[_ -]?)?(?:answer|move)"
 _TAG = re.compile(rf"<{_ANSWER}>|\[{_ANSWER}\]|\\boxed\{{(?:\\\w{{1,12}}\{{)?", re.IGNORECASE)
 _TAG_END = re.compile(rf"</\w|\[/\w|(?<=\S)\}}(?!\s*+\d)|<{_ANSWER}>", re.IGNORECASE)
+_ANY_TAG = re.compile(r"<(?P<name>[A-Za-z][\w-]{0,40}+)(?:\ [^<>]{0,80}+)?>(?P<content>[^<>]{1,40}+)</(?P=name)>")
+_ANY_CLOSER = re.compile(r"</[\w-]{1,41}+>")
+_NO_ANSWER = re.compile(r"candidate|alternative|option|other|last|previous|worst|illegal|bad|opponent|threat", re.I)
 _FENCE_LANGUAGE = re.compile(r"(?:[a-z]{2,12}|UCI|SAN|PGN)[ \t]*+\n(?=\s*+\S)")
 
 _NOTES = r"""
@@ -61,16 +62,13 @@ _SQUARE_BEFORE = re.compile(r"\b(?:to|on|from|at|the|of|takes|captures|knight|bi
 
 def committed_word(board: chess.Board, reply: str, markers: tuple[str, str] | None = None) -> str:
     """The word that the reply gives as its move, which may not be a move at all; empty if there is none."""
-    visible = _THOUGHT_END.split(_COLOUR_CODE.sub("", reply))[-1]
-    visible, *unfinished = _THOUGHT_START.split(visible, maxsplit=1)
-    # Models forget to close their reasoning before they answer, but a tag there still counts.
-    for text in (visible, *unfinished):
-        marked = _between(text, markers) if markers else None
-        if marked is None:
-            marked = _tagged(text)
-        if marked is not None:
-            return _untagged(board, marked)
-    return _untagged(board, visible)
+    text = _COLOUR_CODE.sub("", reply)
+    if not (markers and has_marks("".join(markers))):
+        text = without_reasoning(text)
+    marked = _between(text, markers) if markers else None
+    if marked is None:
+        marked = _tagged(text)
+    return _untagged(board, text if marked is None else marked)
 
 
 def _between(text: str, markers: tuple[str, str]) -> str | None:
@@ -88,7 +86,13 @@ def _between(text: str, markers: tuple[str, str]) -> str | None:
 
 def _tagged(text: str) -> str | None:
     contents = [_TAG_END.split(part, maxsplit=1)[0] for part in _TAG.split(text)[1:]]
-    return next((content for content in reversed(contents) if content.strip()), None)
+    if named := next((content for content in reversed(contents) if content.strip()), None):
+        return named
+    # Harnesses name their tags as they like. One that holds a move alone counts, unless it has others of its kind.
+    tags = [tag for tag in _ANY_TAG.finditer(text) if parse_spelling(tag["content"].strip())]
+    names = [tag["name"] for tag in tags]
+    alone = [tag for tag in tags[-1:] if names.count(tag["name"]) == 1 and not _NO_ANSWER.search(tag["name"])]
+    return alone[0]["content"] if alone and not re.search(r"\w", _ANY_CLOSER.sub("", text[alone[0].end() :])) else None
 
 
 def _untagged(board: chess.Board, text: str) -> str:

@@ -9,6 +9,7 @@ from llmenv.games.chess.spelling import parse_spelling, plain
 
 WORD = r"""(?x:
     (?: [KQRBN]?[a-h][1-8] (?: \ to\  | \ ?(?:->|→)\ ? ) (?=[a-h][1-8]) )?+
+    (?: [KQRBN]\ (?:x\ ?)? (?=[a-h][1-8]) )?+
     (?: [^\W_] | [♔-♟] )
     (?: [^\W_] | [♔-♟×†‡+\#\ufe0e\ufe0f] | [-‐‑–−=](?=[\w♔-♟]) | \ =\ (?=[QRBN]\b) | \([QRBN]\) )*+
 )"""

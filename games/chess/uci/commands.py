@@ -10,7 +10,10 @@ from llmenv.common.quoting import quote
 from llmenv.games.chess.fen import parse_fen
 
 _MOVES_TO_GO = 10  # A model takes what it takes, so its share of the clock is only a limit, and can be generous.
-_LAG = 0.03  # Seconds for the answer to reach the GUI.
+_PIECE_VALUES = (0, 100, 300, 300, 500, 900, 0)
+
+SPINS = {"Temperature": (0, 200), "Move Overhead": (0, 60_000), "Threads": (1, 1024), "Hash": (1, 33_554_432)}
+"""The options, each with its least and its greatest value."""
 
 
 class Go(NamedTuple):
@@ -38,8 +41,11 @@ def read_position(words: list[str]) -> chess.Board:
     return board
 
 
-def read_go(words: list[str], board: chess.Board) -> Go:
-    """Limits on depth and nodes mean nothing to a model, and are ignored along with any word that is unknown."""
+def read_go(words: list[str], board: chess.Board, overhead: int) -> Go:
+    """Limits on depth and nodes mean nothing to a model, and are ignored along with any word that is unknown.
+
+    `overhead` is the milliseconds that an answer takes to reach the GUI.
+    """
     legal = [move.uci() for move in board.legal_moves]
     listed = [word for word in dict.fromkeys(words) if word in legal]
     numbers = {name: int(value) for name, value in pairwise(words) if value.removeprefix("-").isdecimal()}
@@ -47,15 +53,27 @@ def read_go(words: list[str], board: chess.Board) -> Go:
     limits = [numbers["movetime"]] if "movetime" in numbers else []
     if (clock := numbers.get(f"{side}time")) is not None:
         limits += [clock // _MOVES_TO_GO + numbers.get(f"{side}inc", 0), clock // 2]
-    seconds = max(0.0, min(*limits, 10**9) / 1000 - _LAG) if limits else None
+    seconds = max(0.0, (min(*limits, 10**9) - overhead) / 1000) if limits else None
     return Go(listed or legal, seconds, "infinite" in words or "ponder" in words)
 
 
-def read_temperature(words: list[str]) -> float:
-    """The value after `setoption`. Temperature is the only option."""
-    if [word.lower() for word in words[:3]] != ["name", "temperature", "value"]:
-        raise InputError(f"unknown option {quote(' '.join(words[1:2]))}")
-    value = " ".join(words[3:])
-    if not (value.isdecimal() and int(value) <= 200):
-        raise InputError(f"Temperature is in hundredths, from 0 to 200, not {quote(value)}")
-    return int(value) / 100
+def read_option(words: list[str]) -> tuple[str, int]:
+    """The name and the value after `setoption`."""
+    given = list(takewhile(lambda word: word.lower() != "value", words))
+    name = " ".join(given[1:]).title()
+    if name not in SPINS:
+        raise InputError(f"unknown option {quote(' '.join(given[1:]))}")
+    value = " ".join(words[len(given) + 1 :])
+    least, most = SPINS[name]
+    if not (value.isdecimal() and least <= int(value) <= most):
+        raise InputError(f"{name} is a whole number from {least} to {most}, not {quote(value)}")
+    return name, int(value)
+
+
+def describe_move(board: chess.Board, move: str) -> str:
+    """The `info` line for a move. A model has no evaluation, so the score is the material after it."""
+    after = board.copy(stack=False)
+    after.push_uci(move)
+    lead = sum(_PIECE_VALUES[p.piece_type] * (1 if p.color == board.turn else -1) for p in after.piece_map().values())
+    score = "mate 1" if after.is_checkmate() else f"cp {0 if after.is_game_over() else lead}"
+    return f"info depth 1 score {score} pv {move}"

@@ -17,7 +17,7 @@ import chess
 
 from llmenv.common.errors import InputError
 from llmenv.common.quoting import printable
-from llmenv.games.chess.uci.commands import Go, read_go, read_position, read_temperature
+from llmenv.games.chess.uci.commands import SPINS, Go, describe_move, read_go, read_option, read_position
 from llmenv.games.record import Record
 
 _COMMANDS = {"uci", "isready", "setoption", "ucinewgame", "position", "go", "stop", "ponderhit", "quit", "debug"}
@@ -25,12 +25,13 @@ _GRACE = 0.2  # Seconds that a model gets after `stop` to finish its move.
 
 
 class MoveSource(Protocol):
-    def search(self, record: Record, temperature: float, cancelled: Event) -> str | None:
-        """A move in UCI, or None if the player resigns or is `cancelled`."""
+    def search(self, record: Record, temperature: float, threads: int, cancelled: Event) -> str | None:
+        """A move in UCI, or None if the player resigns or is `cancelled`. With 0 `threads`, torch chooses."""
 
 
 @dataclass
 class _Search:
+    board: chess.Board
     go: Go
     move: Future[str | None]
     cancelled: Event
@@ -55,7 +56,10 @@ class UciEngine:
     """Whatever the player does, the answer is a legal move: a random one if it fails or runs out of time."""
 
     def __init__(self, load: Callable[[], MoveSource], out: TextIO, *, temperature: float, seed: int | None) -> None:
-        self._out, self._temperature, self._random = out, temperature, random.Random(seed)
+        self._out = out
+        self._random = random.Random(seed)
+        self._defaults = {"Temperature": 100 * temperature, "Move Overhead": 30, "Threads": 1, "Hash": 16}
+        self._options: dict[str, int] = {}
         self._board = chess.Board()
         self._search: _Search | None = None
         self._events: SimpleQueue[str | Future | None] = SimpleQueue()
@@ -103,14 +107,17 @@ class UciEngine:
     def _obey(self, words: list[str]) -> None:
         match words:
             case ["uci", *_]:
-                option = f"option name Temperature type spin default {round(100 * self._temperature)} min 0 max 200"
-                self._say("id name llmenv", "id author the llmenv developers", option, "uciok")
+                options = [
+                    f"option name {name} type spin default {round(self._defaults[name])} min {least} max {most}"
+                    for name, (least, most) in SPINS.items()
+                ]
+                self._say("id name llmenv", "id author the llmenv developers", *options, "uciok")
             case ["isready", *_]:
                 self._searcher.result()
                 self._say("readyok")
             case ["setoption", *rest]:
                 try:
-                    self._temperature = read_temperature(rest)
+                    self._options.update([read_option(rest)])
                 except InputError as error:
                     self._inform(str(error))
             case ["ucinewgame", *_]:
@@ -122,7 +129,7 @@ class UciEngine:
                     self._inform(f"the position stays as it was: {error}")
             case ["go", *rest]:
                 self._finish()
-                self._start(read_go(rest, self._board))
+                self._start(read_go(rest, self._board, round(self._option("Move Overhead"))))
             case ["ponderhit", *_] if self._search:
                 self._search.release(self._search.go.seconds)
             case ["stop" | "quit", *_] if self._search:
@@ -133,9 +140,10 @@ class UciEngine:
         record = Record(None if fen == chess.STARTING_FEN else fen, tuple(map(str, self._board.move_stack)))
         if not go.moves:
             cancelled.set()
-        move = self._worker.submit(searcher.search, record, self._temperature, cancelled)
+        temperature = self._option("Temperature") / 100
+        move = self._worker.submit(searcher.search, record, temperature, self._options.get("Threads", 0), cancelled)
         move.add_done_callback(self._events.put)
-        self._search = _Search(go, move, cancelled)
+        self._search = _Search(self._board, go, move, cancelled)
         if not go.held:
             self._search.release(go.seconds)
 
@@ -155,7 +163,12 @@ class UciEngine:
         if search.go.moves and move not in search.go.moves:
             self._inform(f"{trouble}, so this move is random")
             move = self._random.choice(search.go.moves)
+        if move:
+            self._say(describe_move(search.board, move))
         self._say(f"bestmove {move or '(none)'}")
+
+    def _option(self, name: str) -> float:
+        return self._options.get(name, self._defaults[name])
 
     def _inform(self, text: str) -> None:
         self._say(f"info string {printable(text)}")

@@ -15,6 +15,7 @@ from llmenv.training.config.settings import FORMAT_VERSION, TrainConfig
 BUILT_IN = Path(__file__).parents[1] / "recipes"
 MAX_CHARACTERS = 100_000
 _BUDGETS = ("minutes", "iterations")
+_CHAT_OPTIONS = "prompt.chat_options."
 _FILES = ("positions.file", "warmup.file")
 
 
@@ -42,11 +43,14 @@ def validate(values: Mapping[str, Any], overrides: Mapping[str, Any], source: st
     merged, known = _overlay(values, overrides), flatten(TrainConfig(iterations=0).model_dump())
     nested: dict[str, Any] = {}
     for key, value in merged.items():
+        if key.startswith(_CHAT_OPTIONS):
+            nested.setdefault("prompt", {}).setdefault("chat_options", {})[key.removeprefix(_CHAT_OPTIONS)] = value
+            continue
         if key not in known:
             close = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(key, known, 1)
             hint = f" (did you mean {' or '.join(close)}?)" if close else ""
             raise InputError(f"{'' if key in overrides else f'{source}: '}unknown setting {key!r}{hint}")
-        if isinstance(value, bool) and not isinstance(known[key], bool):
+        if isinstance(value, bool) and not isinstance(known[key], bool) and key != "prompt.feedback":
             raise InputError(f"{'' if key in overrides else f'{source}: '}{key} cannot be true or false")
         section, _, name = key.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[name] = value
@@ -101,7 +105,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _overlay(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A new budget replaces the old one, of whichever kind, a single opponent replaces a list, and none ends whole games."""
+    """A new budget replaces one of either kind, a single opponent replaces a list, and none ends whole games."""
     replaced = [*_BUDGETS] if any(overrides.get(key) is not None for key in _BUDGETS) else []
     if any(overrides.get(key, values.get(key)) != values.get(key) for key in ("env.opponent", "env.opponents")):
         replaced += ["env.opponents", "env.weights"]

@@ -4,6 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
+from llmenv.common.limits import MAX_GAMES, MAX_MOVES, MAX_ROWS
+
 FORMAT_VERSION = 1
 
 
@@ -14,6 +16,7 @@ def _ordered(plies: tuple[int, int]) -> tuple[int, int]:
 
 
 Count = Annotated[int, Field(ge=1)]
+Rows = Annotated[int, Field(ge=1, le=MAX_ROWS)]
 Whole = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Weight = Annotated[float, Field(ge=0)]
@@ -33,7 +36,7 @@ class ModelConfig(Config):
     width: Count = 96
     heads: Count = 6
     expansion: Count = 4
-    context: Count = 256
+    context: Rows = 256
     lora: Whole = 0
     train_embeddings: bool = True
     gradient_checkpointing: bool = False
@@ -45,6 +48,11 @@ class PromptConfig(Config):
     answer: str = ""
     reasoning: Whole = 0
     legal_moves: bool = False
+    system: str | None = None
+    turns: Whole | None = None
+    follow_up: str | None = None
+    feedback: bool | str | None = None
+    chat_options: dict[str, bool | int | float | str] = {}
 
 
 class PositionsConfig(Config):
@@ -55,7 +63,7 @@ class PositionsConfig(Config):
     greedy_share: Share = 0.0
     winning_share: Share = 0.0
     endgame_share: Share = 0.0
-    count: Count = 4096
+    count: Rows = 4096
     refresh: Count = 50
 
 
@@ -67,7 +75,7 @@ class EnvConfig(Config):
     league: Annotated[int, Field(ge=1, le=64)] = 1
     color: str = "mover"
     on_illegal: Literal["retry", "forfeit", "random"] = "forfeit"
-    max_moves: Count = 1
+    max_moves: Annotated[int, Field(ge=1, le=MAX_MOVES)] = 1
     legal_only: bool = False
     freeze_every: Count = 50
 
@@ -96,7 +104,7 @@ class WarmupConfig(Config):
     steps: Whole = 0
     share: Share = 0.6
     file: str = ""
-    batch: Count = 32
+    batch: Rows = 32
     lr: Positive = 1e-4
     schedule: Schedule = "linear"
     greed: Weight = 0.0
@@ -109,9 +117,9 @@ class WarmupConfig(Config):
 
 class PPOConfig(Config):
     baseline: Literal["group", "value"] = "group"
-    envs: Count = 256
+    envs: Rows = 256
     group: Annotated[int, Field(ge=2)] = 8
-    steps: Count = 32
+    steps: Rows = 32
     temperature: Positive = 1.0
     gamma: Share = 1.0
     lam: Share = 0.95
@@ -124,6 +132,7 @@ class PPOConfig(Config):
     entropy: Weight = 0.0
     legality: Weight = 0.0
     kl: Weight = 0.0
+    importance_cap: Weight = 2.0
     target_kl: Weight = 0.0
     pace: Weight = 0.0
 
@@ -137,13 +146,13 @@ class OptimizerConfig(Config):
 
 
 class EvaluationConfig(Config):
-    positions: Count = 512
+    positions: Rows = 512
     plies: Plies = (0, 80)
-    samples: Count = 8
-    games: Whole = 64
+    samples: Rows = 8
+    games: Annotated[int, Field(ge=0, le=MAX_GAMES)] = 64
     opponent: str = "random"
     endgames: bool = False
-    moves: Count = 40
+    moves: Annotated[int, Field(ge=1, le=MAX_MOVES)] = 40
     every: Whole = 0
     best: Literal["legal_rate", "material_lead", "wins", "score"] = "legal_rate"
 
@@ -158,6 +167,7 @@ class TrainConfig(Config):
     minutes: Weight | None = None
     iterations: Whole | None = None
     checkpoint_every: Whole = 200
+    snapshot_every: Whole = 0
     logger: Literal["tensorboard", "csv", "wandb", "mlflow", "trackio", "none"] = "tensorboard"
     model: ModelConfig = ModelConfig()
     prompt: PromptConfig = PromptConfig()

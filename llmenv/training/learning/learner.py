@@ -93,6 +93,11 @@ class Learner:
             for name, weight in trained_weights(self.model).items():
                 self.actor.get_parameter(name).copy_(_whole(weight))
 
+    @torch.no_grad()
+    def whole_weights(self) -> dict[str, Tensor]:
+        """The trained weights by name, not rounded as the actor's may be. Every rank must call this."""
+        return {name: _whole(weight).cpu() for name, weight in trained_weights(self.model).items()}
+
     def state_dict(self) -> dict[str, Any]:
         """This rank's part of the weights and of the optimizer's state."""
         weights = trained_weights(self.model)

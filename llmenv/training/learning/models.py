@@ -1,19 +1,20 @@
 """The model of a run: building it, making it cheap to train, and saving it for plain transformers."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from llmenv.common.errors import InputError
 from llmenv.games.game import Game
 from llmenv.games.styles import Style
-from llmenv.policies.lm.loading import Card, Loaded, load_model, save_model
+from llmenv.policies.lm.loading import Card, Loaded, import_peft, load_model, save_adapter, save_model
 from llmenv.policies.lm.model import LanguageModel
 from llmenv.policies.lm.tiny import tiny_model, tiny_tokenizer
 from llmenv.training.config.settings import TrainConfig
@@ -29,7 +30,7 @@ def build_model(config: TrainConfig, game: Game, style: Style) -> tuple[Language
         if options.name:
             # Weights that are never updated need no float32 copy.
             dtype = torch.bfloat16 if cuda and options.lora and config.precision != "fp32" else torch.float32
-            lm, tokenizer, _, value_head = load_model(options.name, torch.device("cpu"), dtype)
+            lm, tokenizer, _, value_head = load_model(options.name, torch.device("cpu"), dtype, merge=not options.lora)
         else:
             tokenizer = tiny_tokenizer(game, style)
             sizes = options.model_dump(include={"layers", "width", "heads", "expansion", "context"})
@@ -58,52 +59,63 @@ def _cpu_gains(model: LanguageModel) -> bool:
 
 def blocks(model: LanguageModel) -> list[nn.Module]:
     """The transformer's layers."""
-    lists = (module for module in model.lm.modules() if isinstance(module, nn.ModuleList))
+    lists = (module for module in model.lm.get_decoder().modules() if isinstance(module, nn.ModuleList))
     return list(max(lists, key=lambda each: sum(weight.numel() for weight in each.parameters())))
 
 
-@contextmanager
-def without_lora(model: LanguageModel) -> Iterator[LanguageModel]:
-    layers = _lora_layers(model.lm).values()
-    for layer in layers:
-        layer.enable_adapters(False)
-    try:
-        yield model
-    finally:
-        for layer in layers:
-            layer.enable_adapters(True)
+@dataclass(frozen=True)
+class ModelWriter:
+    """Writes the model's folders. Its methods take the trained `weights` by name, in their full precision."""
+
+    model: LanguageModel
+    tokenizer: Any
+    card: Card
+
+    @property
+    def has_adapter(self) -> bool:
+        return _adapter_config(self.model.lm) is not None
+
+    def write_model(self, weights: dict[str, Tensor], folder: Path) -> None:
+        """An adapter is merged into a fresh float32 copy of its base, so that none of it is rounded away."""
+        if not self.has_adapter:
+            save_model(folder, *self._parts(weights))
+            return
+        with TemporaryDirectory() as adapter:
+            self.write_adapter(weights, Path(adapter))
+            merged = load_model(adapter, torch.device("cpu")).lm
+        save_model(folder, self._parts(weights)[0]._replace(lm=merged))
+
+    def write_adapter(self, weights: dict[str, Tensor], folder: Path) -> None:
+        save_adapter(folder, *self._parts(weights))
+
+    def _parts(self, weights: dict[str, Tensor]) -> tuple[Loaded, dict[str, Tensor]]:
+        # By identity, since tied weights have several names.
+        trained = {id(self.model.get_parameter(name)): weight.detach() for name, weight in weights.items()}
+        lm, head = (
+            {name: trained.get(id(value), value.detach()) for name, value in part.state_dict(keep_vars=True).items()}
+            for part in (self.model.lm, self.model.value_head)
+        )
+        return Loaded(self.model.lm, self.tokenizer, self.card, head), lm
 
 
-@torch.no_grad()
-def save(folder: Path, model: LanguageModel, tokenizer: Any, card: Card) -> None:
-    """Write the model with any LoRA weights merged in."""
-    weights = None
-    if layers := _lora_layers(model.lm):
-        weights = {k.replace(".base_layer", ""): v for k, v in model.lm.state_dict().items() if ".lora_" not in k}
-        for name, layer in layers.items():
-            base = weights[f"{name}.weight"]
-            weights[f"{name}.weight"] = (base + layer.get_delta_weight("default")).to("cpu", base.dtype)
-    save_model(folder, Loaded(model.lm, tokenizer, card, model.value_head.state_dict()), weights)
-
-
-def has_lora(model: LanguageModel) -> bool:
-    return bool(_lora_layers(model.lm))
+def _adapter_config(lm: Any) -> Any:
+    return getattr(lm, "peft_config", {}).get("default")
 
 
 def _add_lora(lm: Any, rank: int) -> None:
-    try:
-        from peft import LoraConfig, get_peft_model
-    except ImportError:
-        raise InputError("model.lora needs peft: install llmenv with its `lora` extra") from None
+    """A model that came with an adapter goes on training that one."""
     from transformers.pytorch_utils import Conv1D
 
+    if (config := _adapter_config(lm)) is not None:
+        if getattr(config, "r", None) != rank:
+            raise InputError(f"model.lora must be the rank of the model's adapter, {getattr(config, 'r', 0)}, or 0")
+        return
+    peft = import_peft()
     transposed = any(isinstance(module, Conv1D) for module in lm.modules())
-    config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=transposed)
-    get_peft_model(lm, config)  # It changes the layers in place.
-
-
-def _lora_layers(lm: nn.Module) -> dict[str, Any]:
-    return {name: module for name, module in lm.named_modules() if hasattr(module, "get_delta_weight")}
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=transposed
+    )
+    peft.get_peft_model(lm, config)  # It changes the layers in place.
 
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,5 @@
 """The PPO update."""
 
-from contextlib import nullcontext
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -17,7 +16,6 @@ from llmenv.policies.lm.weights import copy_weights, frozen_copy, trained_weight
 from llmenv.training.collection.trajectory import Trajectory
 from llmenv.training.config.settings import PPOConfig
 from llmenv.training.learning.learner import Learner
-from llmenv.training.learning.models import has_lora, without_lora
 from llmenv.transforms.lexicon import Lexicon
 
 _READ_OUT = 1e-3  # Adam ignores the scale of a read-out's loss, but gradient clipping would not.
@@ -31,10 +29,7 @@ class PPO:
         self.learner = learner
         self._sampling = partial(Sampling, lexicon=lexicon, temperature=config.temperature, legal_only=legal_only)
         self.sampling = self._sampling(learner.model)
-        self.reference: LanguageModel | None = None
-        """With LoRA there is none: the model with its adapter off serves."""
-        if config.kl and not has_lora(learner.actor):
-            self.reference = frozen_copy(learner.actor)
+        self.reference = frozen_copy(learner.actor) if config.kl else None
 
     def anchor(self) -> None:
         """Take the model as it stands for the reference."""
@@ -45,7 +40,11 @@ class PPO:
         """Take one iteration's gradient steps. Returns their mean metrics."""
         config = self.config
         steps = trajectory.steps()
-        loss = partial(ppo_loss, config, trajectory, self._score_reference(steps) if config.kl else None)
+        reference = None if self.reference is None else self._score(steps, self.reference)
+        mismatch = (
+            self._correct_for_sampler(trajectory, steps) if config.importance_cap and self.learner.actor.bf16 else {}
+        )
+        loss = partial(ppo_loss, config, trajectory, reference)
         extras = {"legality": config.legality > 0, "entropy": config.entropy > 0}
         (most,) = self.learner.world.max([len(steps.trees)])
         rng = np.random.default_rng(seed)
@@ -58,19 +57,33 @@ class PPO:
             log.append(means | {"grad_norm": self.learner.step(lr, means["loss"])})
         self.learner.sync_weights()
         metrics = {name: fmean(each[name] for each in log) for name in log[0] if name != "ratio_error"}
-        return metrics | {"first_ratio_error": log[0]["ratio_error"], "updates": len(log)}
+        return metrics | {"first_ratio_error": log[0]["ratio_error"], "updates": len(log)} | mismatch
 
     def state_dict(self) -> dict[str, Any]:
         return {"reference": None if self.reference is None else trained_weights(self.reference)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self.reference is not None:
-            copy_weights(state["reference"], self.reference)
+        if self.reference is None:
+            return
+        # Version 1 stored none under LoRA: its reference was the model without the adapter.
+        zeros = {name: weight * ("lora_" not in name) for name, weight in trained_weights(self.reference).items()}
+        copy_weights(state["reference"] or zeros, self.reference)
+
+    def _correct_for_sampler(self, trajectory: Trajectory, steps: Steps) -> dict[str, float]:
+        """In bfloat16, a cached pass and a tree pass round differently. Truncated importance weights make up for that.
+
+        The ratio is then taken against the tree pass, so that clipping sees only what the update has changed.
+        """
+        log_prob = self._score(steps, self.learner.actor).view_as(trajectory.log_prob)
+        ratio = torch.where(trajectory.valid, log_prob - trajectory.log_prob, 0).exp()
+        trajectory.advantage = trajectory.advantage * ratio.clamp(max=self.config.importance_cap)
+        trajectory.log_prob = torch.where(trajectory.valid, log_prob, trajectory.log_prob)
+        error = (ratio[trajectory.valid] - 1).abs()
+        return {"sampler_error": float(error.mean()), "sampler_error_max": float(error.max())}
 
     @torch.no_grad()
-    def _score_reference(self, steps: Steps) -> Tensor:
-        with without_lora(self.learner.actor) if self.reference is None else nullcontext(self.reference) as model:
-            return steps.score_all(self._sampling(model), self.learner.config.tokens_per_pass)[0]
+    def _score(self, steps: Steps, model: LanguageModel) -> Tensor:
+        return steps.score_all(self._sampling(model), self.learner.config.tokens_per_pass)[0]
 
 
 def ppo_loss(config: PPOConfig, trajectory: Trajectory, reference: Tensor | None, scored: Scored) -> dict[str, Tensor]:

@@ -20,6 +20,7 @@ from llmenv.training.learning.learner import Learner
 from llmenv.transforms.formats import Format, Renderer
 
 _ENDINGS = 3  # Moves a position whose end token is taught. It is easily learnt, and costs a node each.
+_LEAST_SHARE = 0.003  # A move with less teaches next to nothing. An even share of 218 moves is more.
 
 
 class Examples(NamedTuple):
@@ -89,9 +90,9 @@ class Warmup:
         starts = targets.starts
         games = Games(starts.game.without_claims(), len(starts), starts, capacity=2, in_order=True)
         format = self.renderer.tokenize(games, self.lexicon.vocabulary)
-        examples = Examples(
-            *format.opening(games.rows(games.live)), self.lexicon.word_of_move[targets.moves], targets.shares
-        )
+        shares, order = (targets.shares * (targets.shares >= _LEAST_SHARE)).sort(dim=1, descending=True, stable=True)
+        words = self.lexicon.word_of_move[targets.moves.gather(1, order)]
+        examples = Examples(*format.opening(games.rows(games.live)), words, shares)
         limit = self.learner.actor.max_context
         fits = examples.sizes + format.reader.limit <= limit
         if not fits.any():
@@ -105,14 +106,17 @@ class Warmup:
         steps = []
         weights = []
         previous: list[int] = []
-        for padded, size, words, shares in zip(*(column.tolist() for column in examples), strict=True):
+        most = int(examples.shares.count_nonzero(1).max())
+        columns = (examples.prompts, examples.sizes, examples.words[:, :most], examples.shares[:, :most])
+        for padded, size, words, shares in zip(*(column.tolist() for column in columns), strict=True):
             prompt = padded[:size]
             goes_on = self.grows and len(previous) > 8 and prompt[: len(previous)] == previous
             keep = min(len(previous), size - 1) if goes_on else 0
             places: dict[tuple[int, ...], tuple[int, int]] = {(): trie.edit(keep, prompt[keep:])}
             previous = prompt
             answers = [(self._spellings[word], share) for word, share in zip(words, shares, strict=True) if share]
-            rng.shuffle(answers)
+            if self._end:
+                rng.shuffle(answers)
             for number, (spelling, share) in enumerate(answers):
                 answer = spelling + self._end * (number < _ENDINGS)
                 if answer[:-1] not in places:

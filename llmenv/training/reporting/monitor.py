@@ -1,17 +1,16 @@
-"""Showing a run as it goes: the terminal, `metrics.jsonl`, a TorchRL logger and a plot."""
+"""Showing a run as it goes: the terminal, `metrics.jsonl`, a tracker and a plot."""
 
 import time
 from collections.abc import Callable
 from statistics import fmean
-from textwrap import indent
 from typing import Any
 
 from rich.console import Console
 from torch import nn
 
-from llmenv.common.errors import InputError
 from llmenv.training.config.settings import TrainConfig
 from llmenv.training.reporting.curves import plot_curves
+from llmenv.training.reporting.loggers import LOGGERS
 from llmenv.training.reporting.metrics import has_collapsed
 from llmenv.training.reporting.result import STAGES
 from llmenv.training.storage.folder import RunFolder
@@ -21,13 +20,6 @@ Metrics = dict[str, Any]
 _RESULTS = "won {wins:.0%}  drawn {draws:.0%}  lost {losses:.0%}  "
 _RECENT = 10  # Iterations whose games a line of progress counts.
 _PAUSE = 10.0  # Seconds between lines of progress.
-
-
-def check_logger(name: str) -> None:
-    from importlib.util import find_spec
-
-    if name not in ("none", "csv") and find_spec(name) is None:
-        raise InputError(f"logger={name} needs the {name} package: install it, or set logger=none")
 
 
 class Monitor:
@@ -40,13 +32,9 @@ class Monitor:
         self.main = folder.world.main
         self.console = Console(stderr=True, quiet=not self.main, markup=False, highlight=False, force_jupyter=False)
         self.history = folder.rewind_metrics(lines) if self.main else []
-        self._logger = None
+        self._logger = LOGGERS[logger if self.main else "none"](folder.path, resumed=lines > 0)
         self._shown = -_PAUSE
         self._collapsed = 0
-        if self.main and logger != "none":
-            from torchrl.record.loggers import get_logger
-
-            self._logger = get_logger(logger, str(folder.path), logger)
 
     def say(self, message: str) -> None:
         self.console.print(message, soft_wrap=True)
@@ -66,9 +54,8 @@ class Monitor:
         self.folder.append_metrics(metrics)
         self.history.append(metrics)
         phase, step = metrics["phase"], metrics["iteration"]
-        if self._logger is not None:
-            for name in metrics.keys() - {"phase", "iteration", "stage"}:
-                self._logger.log_scalar(f"{phase}/{name}", metrics[name], step)
+        scalars = {f"{phase}/{name}": metrics[name] for name in metrics.keys() - {"phase", "iteration", "stage"}}
+        self._logger.log(scalars, phase, step)
         if self.callback is not None:
             self.callback(metrics)
         elif phase == "evaluation" or time.monotonic() - self._shown >= _PAUSE:
@@ -111,13 +98,11 @@ class Monitor:
         if game and self.main:
             with (self.folder.path / "games.txt").open("a", encoding="utf-8") as file:
                 file.write(game + "\n\n")
-            if hasattr(getattr(self._logger, "experiment", None), "add_text"):
-                self._logger.experiment.add_text("sample game", indent(game, "    "), iteration)  # type: ignore[union-attr]
+            self._logger.log_game(game, iteration)
 
     def plot(self) -> None:
         if self.main:
             plot_curves(self.history, self.folder.path / "curves.png")
 
     def close(self) -> None:
-        if self._logger is not None:
-            self._logger.close()
+        self._logger.close()

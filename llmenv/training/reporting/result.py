@@ -54,8 +54,8 @@ class TrainResult:
         return rows
 
     def __rich__(self) -> Table:
-        head, *rows = self._cells()
-        table = Table(box=box.SIMPLE_HEAD, caption=Text(self._caption()), caption_justify="left")
+        head, *rows = self.cells()
+        table = Table(box=box.SIMPLE_HEAD, caption=Text(self.caption()), caption_justify="left")
         for number, name in enumerate(head):
             table.add_column(name, justify="right" if number else "left")
         for row in rows:
@@ -65,11 +65,11 @@ class TrainResult:
     def _repr_html_(self) -> str:
         rows = (
             "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
-            for tag, row in zip(["th", *["td"] * 99], self._cells(), strict=False)
+            for tag, row in zip(["th", *["td"] * 99], self.cells(), strict=False)
         )
-        return f"<table>{''.join(rows)}</table><p>{escape(self._caption())}</p>"
+        return f"<table>{''.join(rows)}</table><p>{escape(self.caption())}</p>"
 
-    def _cells(self) -> list[list[str]]:
+    def cells(self) -> list[list[str]]:
         samples, moves = self._evaluation.samples, self._evaluation.moves
         rows = {
             "wins": ("Games won", "{:.1%}"),
@@ -92,7 +92,7 @@ class TrainResult:
             if all(key in each for each in columns) and ("material" not in key or any(each[key] for each in columns))
         ]
 
-    def _caption(self) -> str:
+    def caption(self) -> str:
         config = self._evaluation
         low, high = config.plies
         kind = "won endings" if config.endgames else f"random-play positions at plies {low}-{high}"

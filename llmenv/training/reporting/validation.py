@@ -1,6 +1,7 @@
 """How well a model plays from positions that it was not trained on, by the measures of `evaluate`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -8,7 +9,7 @@ from llmenv.common.errors import RunError
 from llmenv.common.files.skips import Skips
 from llmenv.evaluation.answers import collect_answers
 from llmenv.evaluation.inputs import find_openings
-from llmenv.evaluation.matches import play_match
+from llmenv.evaluation.matches import Match, play_games
 from llmenv.evaluation.settings import Settings
 from llmenv.evaluation.validity import Validity
 from llmenv.games.player import BasePlayer
@@ -44,11 +45,11 @@ class Validator:
         usual = self._first_tries(temperature=1.0)
         cool = self._first_tries(temperature=0.5)
         return {
-            "legal_rate": usual.legal_rate,
+            "legal_rate": _legal_rate(usual),
             "variety": usual.distinct_per_position.value or 0.0,
             "distinct_moves": len(usual.moves),
             "move_entropy": usual.entropy,
-            "cool_legal_rate": cool.legal_rate,
+            "cool_legal_rate": _legal_rate(cool),
             "cool_variety": cool.distinct_per_position.value or 0.0,
             **(self._games() if self.config.games else {}),
             **{name: measure() for name, measure in self.extra.items()},
@@ -58,14 +59,16 @@ class Validator:
         samples = self.config.samples
         with self.player.configured(temperature=temperature, legal_only=False, attempts=1):
             answers = collect_answers(self.player, self._positions, samples, self.player.batch, 0, reviewed=False)
-            return Validity(list(answers), samples, attempts=1)
+            return Validity.of(dict(answers), samples, attempts=1)
 
     def _games(self) -> dict[str, float]:
         players = (self.player, self.opponent)
+        names = ("model", self.config.opponent)
         with self.player.configured(legal_only=True):
-            match = play_match(
-                players, ("model", self.config.opponent), self._openings, self.player.batch, None, self._match
-            )
+            games = list(play_games(players, names, self._openings, self.player.batch, self._match))
+        # In training, a used-up budget forfeits like any other answer that is no move.
+        games = [replace(game, result=-1, ending="forfeit") if game.ending == "cut off" else game for game in games]
+        match = Match.of(games, names[1], self.config.moves)
         if not match.played:
             raise RunError(f"every game against {self.opponent.name} was stopped by a failed request")
         self.sample_game = max(match.played, key=lambda game: game.result or 0).text
@@ -79,3 +82,8 @@ class Validator:
             "losses": share["losses"] + share["forfeit_losses"],
             "score": match.score.value or 0.0,
         }
+
+
+def _legal_rate(validity: Validity) -> float:
+    """Of all first tries, the ones that were cut off included: training pays for neither."""
+    return validity.first_try.successes / (validity.first_try.total + validity.cut_off)

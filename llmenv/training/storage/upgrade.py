@@ -20,6 +20,7 @@ def _from_version_1(state: dict[str, Any], pool_at: Callable[[int], Starts]) -> 
     parts = state["parts"]
     rollouts = parts["rollouts"]
     env = {name: saved for saved in rollouts["env"].values() for field, name in _COMPONENTS.items() if field in saved}
+    env["prompt"]["format"] = {}
     if iterations := state["progress"]["iterations"]:
         pool = pool_at(iterations - 1)
         env["starts"] = pool.to_dict() | {"drawn": len(pool)}

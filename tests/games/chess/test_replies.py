@@ -106,7 +106,7 @@ def test_a_failure_names_its_reason_and_piece(fen, word, reason, piece):
         "<answer>MOVE</answer> although d4 is good too",
         "I answer as <answer>e4</answer> shows. <ANSWER> **1. MOVE** </ANSWER>",
         "<think>e4 or d4? <answer>e4</answer></think>MOVE",
-        "<think>e4 looks good <answer>\n```\nMOVE\n```",
+        "<think>e4 looks good</think> <answer>\n```\nMOVE\n```",
         "<answer>MOVE</answer>\nFor example:\n```\nd4\n```",
         "e4 is fine.\n```san\nMOVE\n```",
         "```\n8 r n b q\n```\n```MOVE```\nLegal moves:\n```\ne4, d4, c4\n```",
@@ -248,3 +248,36 @@ def test_real_continuations_give_the_move_under_the_positions_number(data):
         white = "" if board.turn == chess.WHITE else r"\S+\s+"
         written = re.search(rf"\b{board.fullmove_number}\.\s+{white}([A-Za-z][\w=+#-]+)", row["answer"])
         assert judge(board, row["answer"]).text == (written[1] if written else "")
+
+
+@pytest.mark.parametrize(
+    ("reply", "move"),
+    [
+        ("<think>Say <answer>d4</answer>, or else", None),
+        ("<think>Say <answer>d4</answer>.</think><answer>e4</answer>", "e2e4"),
+        ("Say <answer>d4</answer>. No.</think>\nNf3", "g1f3"),
+        ("<answer>e4</answer><analysis>Then d4.</analysis>", "e2e4"),
+        ("<seed:think>d4</seed:think>e4", "e2e4"),
+        ("[THINK]Final answer: d4[/THINK]c4", "c2c4"),
+        (
+            "<|channel|>analysis<|message|>I play d4.<|end|><|start|>assistant<|channel|>final<|message|>c4<|return|>",
+            "c2c4",
+        ),
+        ("<|channel|>analysis<|message|>I play d4.", None),
+        ("<|channel>thought\nI play d4.<channel|>c4", "c2c4"),
+        ("analysisI play d4.assistantfinalc4", "c2c4"),
+        ("analysis: I play d4.", "d2d4"),
+        ("N f3", "g1f3"),
+        ("My move is N c3.", "b1c3"),
+        ("<plan>d4 is solid, then c4.</plan>\n<pick>Nf3</pick>", "g1f3"),
+        ('<reply><why>Not d4.</why><do kind="san">Nf3</do></reply>', "g1f3"),
+        ("<idea>d4</idea><idea>c4</idea>", None),
+    ],
+)
+def test_reasoning_is_not_the_answer_and_a_last_tag_may_have_any_name(reply, move):
+    assert judge(chess.STARTING_FEN, reply).move == move
+
+
+def test_the_collected_cases(data):
+    cases = list(map(json.loads, (data / "cases/replies.jsonl").read_text().splitlines()))
+    assert [judge(case["fen"], case["answer"]).move for case in cases] == [case["expected"] for case in cases]

@@ -51,7 +51,7 @@ def sharp_move(board, rng):
 
 def converse(player, *lines):
     out = io.StringIO()
-    UciEngine(lambda: Searcher(player, None, 1.0, 0), out, temperature=1.0, seed=0).serve(lines)
+    UciEngine(lambda: Searcher(player, None, 1.0, 0, "cpu"), out, temperature=1.0, seed=0).serve(lines)
     return out.getvalue().splitlines()
 
 
@@ -93,8 +93,8 @@ def test_only_a_position_with_no_move_gets_none():
 
 
 def test_bad_commands_are_reported_and_change_nothing():
-    bad = ["position fen x", "position startpos moves e2e5", "position", "setoption name Hash value 1"]
-    *notes, ready, move = converse("greedy", "position fen 7k/8/8/8/8/8/r7/K7 w", *bad, "", "hm", "so isready", "go")
+    bad = ["position fen x", "position startpos moves e2e5", "position", "setoption name Colour value 1"]
+    *notes, ready, _, move = converse("greedy", "position fen 7k/8/8/8/8/8/r7/K7 w", *bad, "", "hm", "so isready", "go")
     assert [note.split()[:2] for note in notes] == [["info", "string"]] * 4
     assert (ready, move) == ("readyok", "bestmove a1a2")
 
@@ -116,10 +116,10 @@ def test_a_player_that_hangs_is_answered_for(lines):
 
     out = Out()
     engine = UciEngine(
-        lambda: Searcher(lambda games, mask: answered.wait(60) and 0, None, 1.0, 0), out, temperature=1.0, seed=0
+        lambda: Searcher(lambda games, mask: answered.wait(60) and 0, None, 1.0, 0, "cpu"), out, temperature=1.0, seed=0
     )
     engine.serve(lines)
-    note, answer = out.getvalue().splitlines()
+    note, _, answer = out.getvalue().splitlines()
     assert "time ran out" in note and chess.Move.from_uci(answer.split()[1]) in chess.Board().legal_moves
 
 
@@ -147,3 +147,13 @@ def test_a_player_that_cannot_load_ends_the_engine_with_one_line():
     with subprocess.Popen([*COMMAND, "uci:"], text=True, env=child_environment(), **pipes) as process:
         assert process.wait(120) == 2
         assert process.stdout.read() == "" and len(process.stderr.readlines()) == 1
+
+
+def test_the_options_that_bots_set_exist_and_a_move_comes_with_a_score(engine):
+    assert own_move(engine, chess.Board(), options={"Move Overhead": 100, "Threads": 1, "Hash": 512})
+    assert converse("greedy", "position fen 7k/7p/8/8/8/8/r6P/K7 w", "go")[0] == "info depth 1 score cp 0 pv a1a2"
+    assert "score mate 1" in converse("search", "position fen 6k1/5ppp/8/8/8/8/8/R3K3 w", "go")[0]
+
+
+def test_the_move_overhead_comes_off_the_clock():
+    assert read_go(["movetime", "1000"], chess.Board(), 250).seconds == 0.75

@@ -1,3 +1,4 @@
+import math
 import random
 from statistics import stdev
 
@@ -45,11 +46,24 @@ def test_a_mean_has_students_interval(count, quantile):
 
 
 def test_elo_follows_the_logistic_curve_and_is_finite_at_the_ends():
-    assert elo(7600, 10_000).value == pytest.approx(200, abs=0.5)
-    low, high = elo(10, 10).interval
-    assert 0 < low < elo(10, 10).value < high < 2000
-    assert elo(0, 10).interval == pytest.approx((-high, -low))
+    assert elo([[1]] * 7600 + [[0]] * 2400).value == pytest.approx(200, abs=0.5)
+    low, high = elo([[1, 1]] * 5).interval
+    assert 0 < low < elo([[1, 1]] * 5).value < high < 2000
+    assert elo([[0, 0]] * 5).interval == pytest.approx((-high, -low))
 
 
 def test_a_difference_has_newcombes_known_interval():
     assert difference(Rate(56, 70), Rate(48, 80)).interval == pytest.approx((0.0524, 0.3339), abs=5e-5)
+
+
+@pytest.mark.parametrize(("draws", "bias"), [(0, 0), (0.6, 0), (0.2, 0.35)])
+def test_elo_intervals_cover_the_truth_with_draws_and_lopsided_openings(draws, bias):
+    rng = random.Random(0)
+
+    def points(chance):
+        return 0.5 if rng.random() < draws else float(rng.random() < chance)
+
+    share = draws / 2 + (1 - draws) * 0.6
+    truth = 400 * math.log10(share / (1 - share))
+    intervals = [elo([[points(0.6 + bias), points(0.6 - bias)] for _ in range(60)]).interval for _ in range(1000)]
+    assert 0.92 <= sum(low <= truth <= high for low, high in intervals) / 1000 <= 0.98

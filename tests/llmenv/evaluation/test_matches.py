@@ -34,7 +34,9 @@ def test_the_counts_and_the_lead_are_those_of_the_saved_games(tmp_path):
     assert [game.headers["White"] for game in games] == ["greedy", "random"] * 15
     assert outcomes == Counter({name: found[name] for name in found["rates"]})
     assert 5 < found["material_lead"] == pytest.approx(sum(leads) / 30)
-    assert found["elo"]["total"] == 30 - outcomes["truncated"] < 30
+    assert found["elo"]["total"] == 30 and outcomes["truncated"] > 0
+    cut = [lead for lead, game in zip(leads, games, strict=True) if game.headers["Result"] == "*"]
+    assert found["adjudicated"]["wins"] == sum(lead >= 5 for lead in cut) > 0
     openings = [tuple(game.mainline_moves())[:4] for game in games]
     assert openings[::2] == openings[1::2]
     assert len(set(openings)) == 15

@@ -1,10 +1,12 @@
 import json
 import math
 import shutil
+import tomllib
 
 import chess
 import pytest
 import torch
+from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torchrl.envs import RewardScaling
@@ -224,3 +226,17 @@ def test_a_run_that_falls_far_short_of_its_recipes_pace_says_so(tmp_path, capsys
     train(tmp_path, settings={"iterations": None, "minutes": 0.01, "warmup.pace": 1e9, "ppo.pace": 0})
     (warning,) = (line for line in capsys.readouterr().err.splitlines() if "recipe expects" in line)
     assert "The warm-up took" in warning
+
+
+@pytest.mark.parametrize("format", ["pieces", "pgn"])
+def test_the_model_card_has_the_measures_and_a_snippet_that_plays_a_legal_move(format, tmp_path, monkeypatch):
+    (positions := tmp_path / "starts.fen").write_text(chess.STARTING_FEN)
+    settings = {"model.format": format, "positions.file": positions, "warmup.steps": 80, "iterations": 0}
+    result = train(tmp_path / "run", settings=settings | {"warmup.teacher": "search", "warmup.temperature": 0.01})
+    monkeypatch.chdir(tmp_path / "run/model")
+    card, names = ModelCard.load("README.md"), {}
+    assert card.data.tags == ["llmenv", "chess"] and str(tmp_path) not in card.text
+    assert f"{result.scores['warmup']['legal_rate']:.1%}" in card.text
+    assert tomllib.loads(card.text.split("````")[1].removeprefix("toml"))["warmup"]["steps"] == 80
+    exec(card.text.split("```python")[1].split("```")[0], names)
+    assert chess.Board().parse_san(names["move"].removeprefix("P"))

@@ -42,10 +42,10 @@ def test_two_ranks_give_the_gradient_of_one_process_and_resume_exactly(tmp_path)
 
 
 def test_the_same_command_runs_under_torchrun(tmp_path):
-    assert torchrun("-m", "llmenv", "train", "--out", tmp_path, *flags(SMALL)).count("after PPO") == 1
+    assert torchrun("-m", "llmenv", "train", "moves", "--out", tmp_path, *flags(SMALL)).count("after PPO") == 1
     assert {line["legal_moves"] for line in outcome(tmp_path)[1] if line["phase"] == "ppo"} == {2 * SMALL["ppo.envs"]}
 
 
 def test_the_ranks_exit_after_an_error(tmp_path):
     settings = SMALL | {"ppo.lr": 1e30, "optimizer.name": "adamw", "optimizer.fsdp": True}
-    assert "after PPO" not in torchrun("-m", "llmenv", "train", "--out", tmp_path, *flags(settings), status=1)
+    assert "after PPO" not in torchrun("-m", "llmenv", "train", "moves", "--out", tmp_path, *flags(settings), status=1)

@@ -26,7 +26,7 @@ def test_a_game_longer_than_the_context_goes_on():
 def test_a_model_that_finds_no_legal_move_resigns_after_its_attempts():
     player = ModelPlayer(models.model(TOKENIZER), TOKENIZER, Chess(), attempts=3)
     games = Games(Chess(), 1, Starts.of(Chess(), [Record(None, ("e2e4",))]))
-    ((_, attempts),) = player.replies(games, games.live, torch.tensor([0]))
+    attempts = [reply for _, reply in player.replies(games, games.live, torch.tensor([0]))]
     assert [attempt.move for attempt in attempts] == [0, 0, 0]
     games = Games(Chess(), 1)
     list(play_out(games, player, RandomPlayer(), 5))

@@ -36,12 +36,7 @@ def test_the_cache_and_the_tree_pass_equal_plain_passes(architecture, format, le
 
 @pytest.mark.parametrize(
     ("architecture", "settings", "reason"),
-    [
-        ("bloom", {}, "attention"),
-        ("mistral", {"sliding_window": 6}, "sliding_window"),
-        ("granite", {"logits_scaling": 4.0}, "other numbers"),
-        ("gemma2", {}, ""),
-    ],
+    [("bloom", {}, "tree-shaped"), ("gpt_neo", {"attention_types": [[["local"], 2]], "window_size": 4}, "window_size")],
 )
 def test_a_model_that_the_fast_path_cannot_serve_is_still_right(architecture, settings, reason):
     env, policy, rollout = play(architecture, settings=settings, steps=14)
@@ -148,3 +143,28 @@ def test_a_context_longer_than_the_models_is_refused_with_the_remedy():
 def test_a_model_with_too_few_tokens_is_refused():
     with pytest.raises(llmenv.InputError, match="the tokenizer has"):
         ModelPolicy(models.model(models.tokenizer()), llmenv.make("chess", models.tokenizer("bpe")))
+
+
+@pytest.mark.parametrize(
+    ("format", "ending"), [("pgn", " "), ("pgn", "+"), ("pgn", "\n"), ("chat", "+"), ("chat", " ")]
+)
+def test_a_model_that_is_sure_of_short_castling_plays_it_however_it_would_end_the_move(format, ending):
+    tokenizer = models.tokenizer()
+    lm = models.model(tokenizer, "llama", tie_word_embeddings=False)
+    lm.lm_head.weight.data.zero_()
+    lm.lm_head.bias = torch.nn.Parameter(torch.full((len(tokenizer),), -30.0))
+    lm.lm_head.bias.data[tokenizer.convert_tokens_to_ids([ending, "-"])] = torch.tensor([0.85, 0.15]).log()
+    env = llmenv.make(
+        "chess", tokenizer, format=format, legal_only=True, positions=["5k2/8/8/8/8/8/8/R3K2R w KQ - 0 1"]
+    )
+    policy, td = ModelPolicy(lm, env), env.reset()
+    for token in tokenizer.encode(" O-O" if format == "pgn" else "O-O"):
+        td = env.step_mdp(env.step(policy(td).set("action", torch.tensor([token]))))
+    chances = policy.get_policy_operator().get_dist(policy(td)).probs[0]
+    assert chances[tokenizer.convert_tokens_to_ids("-")].item() == pytest.approx(0.15, abs=1e-4)
+
+
+def test_a_model_and_an_env_on_different_devices_are_refused():
+    tokenizer = models.tokenizer()
+    with pytest.raises(llmenv.InputError, match="the model is on cpu, but the env on meta"):
+        ModelPolicy(models.model(tokenizer), llmenv.make("chess", tokenizer, device="meta"))

@@ -1,3 +1,4 @@
+import io
 import random
 import re
 
@@ -8,9 +9,10 @@ import pytest
 from llmenv.common.errors import InputError
 from llmenv.common.files.skips import Skips
 from llmenv.common.files.text import open_text
+from llmenv.games import Record
+from llmenv.games.chess import Chess
 from llmenv.games.chess.files.pgn import scan_games
 from llmenv.games.chess.files.readers import read_games
-from llmenv.games.record import Record
 
 GOOD = '[Event "good"]\n\n1. e4 e5 1-0\n\n'
 
@@ -149,3 +151,35 @@ def test_files_from_other_tools_are_read_or_refused_with_the_cause(data):
                 list(read_games(path))
         else:
             assert len(list(read_games(path, strict=True))) == path.read_bytes().count(b"[Event ")
+
+
+@pytest.mark.parametrize(
+    ("text", "moves"),
+    [
+        ('[Variant "Orthodox"]\n1. e4 e5 *', ["e2e4", "e7e5"]),
+        ("1. d4 {a set \\{x\\} of \\} ideas} d5 *", ["d2d4", "d7d5"]),
+        ("1. d4 {C:\\games\\} d5 {a second} *", ["d2d4", "d7d5"]),
+        ('[FEN "4k3/8/8/8/8/8/8/4K2R w K - ;"]\n1. O-O *', ["e1g1"]),
+        ('[FEN "4k3/8/8/3pP3/8/8/8/4K2R w Kq d6 bm exd6; id x;"]\n1. exd6 *', ["e5d6"]),
+    ],
+)
+def test_what_other_tools_write(tmp_path, text, moves):
+    (path := tmp_path / "a.pgn").write_text(text)
+    assert [[move.uci() for move in game.moves] for game in read_games(path)] == [moves]
+
+
+def test_a_game_that_starts_in_the_middle_with_no_fen_is_skipped_for_that_cause(tmp_path):
+    (path := tmp_path / "a.pgn").write_text('[Event "a"]\n12. Nf3 Nf6 *\n[Event "b"]\n1. e4 *')
+    skips = Skips()
+    assert len(list(read_games(path, skips=skips))) == 1
+    assert "mid-game, at move '12', but has no FEN" in skips.summary()
+
+
+@pytest.mark.parametrize(
+    ("ending", "termination"), [("checkmate", "normal"), ("forfeit", "rules infraction"), ("truncated", "unterminated")]
+)
+def test_written_tags_are_escaped_once_and_the_termination_is_standard(ending, termination):
+    name = 'C:\\models\\"best"'
+    text = Chess().export(Record(None, ("e2e4",)), None, {"White": name, "Termination": ending})
+    tags = chess.pgn.read_headers(io.StringIO(text))
+    assert (tags["White"], tags["Termination"], tags["Ending"]) == (name, termination, ending)

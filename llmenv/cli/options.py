@@ -1,0 +1,105 @@
+"""Options and output that several commands share."""
+
+import argparse
+import json
+import shlex
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from llmenv.common.errors import InputError, RunError
+
+PLAYERS = "a Hugging Face name or folder, a run folder, random, greedy, search, uci:COMMAND or an endpoint URL"
+
+
+def add_prompt_options(parser: argparse.ArgumentParser) -> Callable[..., Any]:
+    """Returns the function that adds more to their group."""
+    add = parser.add_argument_group("language models").add_argument
+    add("--format", metavar="F", help="pgn, fen, chat, dialogue, pieces, squares, chessgpt or uci")
+    add("--template", metavar="TEXT", help="your own prompt with {position}, {board} or {history}, or a file with it")
+    add("--answer", metavar="TEXT", help="how the move is marked, as 'I choose {move}!'")
+    add("--reasoning", type=int, metavar="N", help="tokens that the model may write before its answer")
+    add("--list-moves", action="store_true", help="list the legal moves in the prompt")
+    add("--system", metavar="TEXT", help="a system prompt, in a chat format")
+    add("--turns", type=int, metavar="N", help="earlier turns that stay in the conversation (dialogue: 4)")
+    add("--follow-up", metavar="TEXT", help="the prompt of each turn after the first")
+    add("--feedback", action=argparse.BooleanOptionalAction, help="say why an answer was illegal, and ask again")
+    add("--feedback-text", dest="feedback", metavar="TEXT", help="that message, with {reason}")
+    add("--chat-option", action="append", type=_pair, metavar="KEY=VALUE", help="an argument for the chat template")
+    return add
+
+
+def add_run_options(parser: argparse.ArgumentParser) -> Callable[..., Any]:
+    """Those of `eval` and `rate`. Returns the function that adds more outputs."""
+    parser.argument_default = argparse.SUPPRESS  # The defaults are those of the Python function.
+    parser.add_argument("--game", metavar="NAME", help="default: the one the model was trained on, else chess")
+    parser.add_argument("--device", metavar="D", help="where local models run: cpu (default), cuda, mps or auto")
+    parser.add_argument("--batch", type=int, metavar="N", help="rows played at once; lower it to save memory")
+    parser.add_argument("--seed", type=int, metavar="N", help="default: 0")
+
+    add = add_prompt_options(parser)
+    add("--temperature", type=float, metavar="T", help="default: 1")
+    add("--attempts", type=int, metavar="N", help="tries at a move before a forfeit (default: 5)")
+    add("--legal-only", action="store_true", help="hold local models to legal moves in games and puzzles")
+    add("--max-cost", type=float, metavar="X", help="stop once endpoints with prices have cost this much")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--out", metavar="DIR", help="a new folder that keeps every reply and all results")
+    add("--resume", metavar="DIR", help="go on with that folder, without asking for its replies again")
+    add("--save-games", metavar="FILE", help="the games as PGN")
+    add("--report", metavar="FILE.html", help="one page with plots")
+    add("--json", action="store_true", help="print one JSON object instead of tables")
+    return add
+
+
+def read_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The options that were given, as the Python function takes them."""
+    from llmenv.evaluation.outputs import check_outputs
+
+    options = {name: value for name, value in vars(args).items() if name not in ("command", "json", "run")}
+    if "chat_option" in options:
+        options["chat_options"] = dict(options.pop("chat_option"))
+    if "{" not in options.get("template", "{"):
+        names = ("save_answers", "save_games", "report", "plot", *["out"] * (args.command == "dataset"))
+        outputs = [options.get(name) for name in names]
+        check_outputs(outputs, [args.template])
+        options["template"] = _read_template(Path(args.template))
+    return options
+
+
+def show(measure: Callable[[], Any], args: argparse.Namespace) -> Any:
+    """Print the result, even if it comes with an error, and say how an unfinished run goes on."""
+    from rich.console import Console
+
+    result = None
+    try:
+        return (result := measure())
+    except (RunError, KeyboardInterrupt) as error:
+        result = getattr(error, "result", None)
+        raise
+    finally:
+        if result is not None:
+            if "json" in args:
+                print(json.dumps(result.to_dict(), allow_nan=False))
+            else:
+                Console().print(result)
+            if result.stopped and (folder := vars(args).get("resume") or vars(args).get("out")):
+                print(f"llmenv: go on with: llmenv {args.command} --resume {shlex.quote(folder)}", file=sys.stderr)
+
+
+def _pair(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, not {text!r}")
+    try:
+        return name, json.loads({"True": "true", "False": "false"}.get(value, value))
+    except ValueError:
+        return name, value
+
+
+def _read_template(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig").removesuffix("\n")  # Editors add the last line end.
+    except (OSError, UnicodeError):
+        raise InputError(f"--template must hold a field such as {{position}}, or name a UTF-8 file: {path}") from None

@@ -1,0 +1,28 @@
+"""Counts beyond these are refused at once, and running out of memory below them names what to lower."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from llmenv.common.errors import RunError
+
+MAX_ROWS = 2**22
+"""Games or positions in one batch or pool."""
+MAX_GAMES = 1_000_000
+MAX_ANSWERS = 10_000_000
+"""Positions × samples."""
+MAX_MOVES = 1_000_000
+
+_NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
+
+
+@contextmanager
+def memory_advice(settings: str) -> Iterator[None]:
+    """Turn a failed allocation, on any device, into one line. Torch has no one class for them."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RunError) or not (
+            isinstance(error, MemoryError) or any(words in str(error).lower() for words in _NO_MEMORY)
+        ):
+            raise
+        raise RunError(f"out of memory: lower {settings}") from error

@@ -1,0 +1,132 @@
+"""`rate`: check every input, play, and fit."""
+
+import json
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from llmenv.catalog import find_game
+from llmenv.common.errors import InputError
+from llmenv.common.files.skips import Skips
+from llmenv.common.files.text import FilePath
+from llmenv.common.files.writing import LineWriter
+from llmenv.evaluation.evaluating import check_prices, name_of, seat
+from llmenv.evaluation.folder import Folder, open_folder
+from llmenv.evaluation.inputs import find_openings
+from llmenv.evaluation.journal import Account
+from llmenv.evaluation.matches import Match
+from llmenv.evaluation.outputs import check_outputs
+from llmenv.evaluation.rating.result import Anchor, Ratings
+from llmenv.evaluation.rating.tournament import LADDER, Tournament
+from llmenv.evaluation.run import Run
+from llmenv.evaluation.settings import Settings
+from llmenv.games.game import Game
+from llmenv.games.player import BasePlayer
+from llmenv.players import PlayerLike, game_of
+from llmenv.prompts import PROMPT_OPTIONS
+
+OPTIONS = (
+    *("games", "engine", "checkpoints", "openings", "max_moves", "game", "temperature", "attempts", "legal_only"),
+    *("save_games", "report", "plot", "max_cost", "device", "batch", "seed", "progress", *PROMPT_OPTIONS),
+)
+
+
+def rate(*players: PlayerLike, out: FilePath | None = None, resume: FilePath | None = None, **options: Any) -> Ratings:
+    """Rate players in a tournament with a fixed ladder of opponents, on which `random` is 0.
+
+    Args:
+        players: Names as in `find_player`, or ready-made players.
+        games: For each pairing. The default is 100.
+        engine: Stockfish's command. Its levels extend the ladder, and from version 16 on give a second scale.
+        checkpoints: Rate each model that a run folder holds, from the warm-up's to the last.
+        plot: A PNG or SVG file for the ratings.
+
+    The other options are those of `evaluate` that concern games, and errors carry a `result` as they do there.
+    """
+    if unknown := options.keys() - OPTIONS:
+        raise InputError(f"unknown option {min(unknown)!r}: there are {', '.join(OPTIONS)}")
+    with open_folder("rate", out, resume, options | ({"players": players} if players else {})) as folder:
+        result, run = _play(folder)
+        with run.optional():
+            folder.write("result.json", json.dumps(result.to_dict(), indent=2) + "\n")
+        for path in filter(None, [folder.options.get("plot"), folder.file("ratings.png")]):
+            with run.optional():
+                result.save_plot(path)
+        for path in filter(None, [run.settings.report, folder.file("report.html")]):
+            with run.optional():
+                result.save_report(path)
+    return run.conclude(result)
+
+
+def _play(folder: Folder) -> tuple[Ratings, Run]:
+    options = {"games": 100} | folder.options
+    if not (given := options.pop("players", ())):
+        raise InputError("name at least one player, or a folder to resume")
+    if options.pop("checkpoints", False):
+        given = [model for each in given for model in _checkpoints(each)]
+    plot = options.pop("plot", None)
+    if plot and Path(plot).suffix not in (".png", ".svg"):
+        raise InputError(f"a plot is a .png or an .svg file, not {plot}")
+    settings = Settings.of(options | ({} if options["games"] else {"games": 1}))
+    if options["games"] < 2 or options["games"] % 2:
+        raise InputError(f"games must be an even number from 2 up, as each opening is played twice: {options['games']}")
+    check_outputs([settings.save_games, settings.report, plot], [*given, settings.openings])
+    game = find_game(settings.game or next(filter(None, map(game_of, given)), "chess"))
+    find_openings(game, settings, Skips())
+
+    with ExitStack() as stack:
+        levels, anchor = _engine_levels(game, settings.engine)
+        seats: dict[str, BasePlayer] = {}
+        for each in given:
+            player = seat(each, game, settings, stack, own=True)
+            name = "search,depth=1" if each == "search" else name_of(each, player)
+            if name in seats and isinstance(each, str | os.PathLike):
+                raise InputError(f"{name} is named twice")
+            seats[f"{name} ({len(seats) + 1})" if name in seats else name] = player
+        names = list(seats)
+        check_prices(seats.values(), settings)
+
+        journal = stack.enter_context(folder.journal(settings.max_cost))
+        accounts: dict[str, Account] = {}
+
+        def seated(name: str) -> BasePlayer:
+            if name not in seats:
+                seats[name] = seat(name, game, settings, stack, own=False)
+            if name not in accounts:
+                accounts[name] = Account(journal)
+                stack.enter_context(seats[name].configured(journal=accounts[name]))
+            return seats[name]
+
+        run = Run(settings, folder, settings.batch or 0)
+        file = LineWriter(settings.save_games, folder.file("games.pgn"))
+        tournament = Tournament(game, [*LADDER, *levels], seated, settings, file)
+        with run.guarded(), closing(file):
+            tournament.play(names, reach=len(LADDER) if anchor else 0)
+        setups = {name: seats[name].setup() for name in names}
+
+    matches = {pairing: Match.of(games, pairing[1], settings.max_moves) for pairing, games in tournament.games.items()}
+    setup = {"game": game.name, "games": settings.games, "max_moves": settings.max_moves, "seed": settings.seed}
+    setup |= {"openings": os.fspath(settings.openings or "four random plies"), "players": setups}
+    usage = {name: account.usage for name, account in accounts.items() if name in names}
+    return Ratings(names, matches, anchor, setup, usage, run.stopped), run
+
+
+def _engine_levels(game: Game, command: str | None) -> tuple[list[str], Anchor | None]:
+    if not command:
+        return [], None
+    with closing(game.open_engine(command)) as engine:
+        levels = [f"uci:{command.removeprefix('uci:')},{level}" for level in engine.levels()]
+        elo = engine.lowest_elo()
+        return levels, None if elo is None else Anchor(levels[0], engine.name, elo)
+
+
+def _checkpoints(player: PlayerLike) -> Sequence[PlayerLike]:
+    """The models of a run folder, in the order of training. Any other player stands for itself."""
+    if not (isinstance(player, str | os.PathLike) and (Path(player) / "recipe.json").is_file()):
+        return [player]
+    run = Path(player)
+    numbered = {int(number): each for each in run.glob("iteration-*") if (number := each.name[10:]).isdecimal()}
+    models = [run / "warmup", *(numbered[number] for number in sorted(numbered)), run / "model"]
+    return [model for model in models if model.is_dir()] or [player]

@@ -1,0 +1,191 @@
+"""What `rate` returns."""
+
+from base64 import b64encode
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from llmenv.common.files.text import FilePath
+from llmenv.common.files.writing import naming, write_whole
+from llmenv.common.quoting import printable
+from llmenv.common.statistics import Estimate
+from llmenv.evaluation import page, terminal
+from llmenv.evaluation.journal import Usage
+from llmenv.evaluation.matches import DECISIVE_LEAD, Match
+from llmenv.evaluation.plots import rating_chart
+from llmenv.evaluation.rating.fit import fit
+
+
+class Anchor(NamedTuple):
+    """A rung whose rating on an engine's own scale is known."""
+
+    player: str
+    engine: str
+    elo: int
+
+
+class Rating(NamedTuple):
+    player: str
+    elo: Estimate
+    """Above `random`. It has no value if no chain of finished games leads there."""
+    engine_elo: Estimate | None
+    ladder: bool
+    """Whether it is only a rung, and was not asked for."""
+
+    def to_dict(self) -> dict[str, Any]:
+        interval = self.elo.to_dict()["interval"]
+        found = {"player": self.player, "elo": self.elo.value, "interval": interval, "games": self.elo.total}
+        if self.engine_elo is not None:
+            found |= {"engine_elo": self.engine_elo.value, "engine_interval": self.engine_elo.to_dict()["interval"]}
+        return found | {"ladder": self.ladder}
+
+
+@dataclass(frozen=True, repr=False)
+class Ratings:
+    """A tournament's ratings. It prints as tables, and draws itself."""
+
+    players: list[str]
+    matches: dict[tuple[str, str], Match]
+    """By pairing, from its first player's side."""
+    anchor: Anchor | None
+    setup: dict[str, Any]
+    usage: dict[str, Usage]
+    stopped: str | None
+
+    @cached_property
+    def ratings(self) -> list[Rating]:
+        """The players and the rungs that were needed, the strongest first."""
+        played = {pairing: match for pairing, match in self.matches.items() if match.played}
+        linked = ["random"]
+        for name in linked:  # It grows.
+            linked += [other for pairing in played if name in pairing for other in pairing if other not in linked]
+        results = {(linked.index(a), linked.index(b)): match.pairs for (a, b), match in played.items() if a in linked}
+        best, resampled = fit(results, len(linked), seed=0) if results else (np.zeros(1), np.zeros((1, 1)))
+
+        def estimate(name: str, base: str, offset: int) -> Estimate:
+            games = sum(len(match.played) for pairing, match in played.items() if name in pairing)
+            if name not in linked or base not in linked:
+                return Estimate(None, games)
+            own, other = linked.index(name), linked.index(base)
+            low, high = np.quantile(resampled[:, own] - resampled[:, other], [0.025, 0.975]) + offset
+            return Estimate(float(best[own] - best[other]) + offset, games, (float(low), float(high)))
+
+        anchor = self.anchor
+        ratings = [
+            Rating(
+                player=name,
+                elo=estimate(name, "random", 0),
+                engine_elo=estimate(name, anchor.player, anchor.elo) if anchor else None,
+                ladder=name not in self.players,
+            )
+            for name in dict.fromkeys([*self.players, *linked])
+        ]
+        return sorted(ratings, key=lambda each: np.inf if each.elo.value is None else -each.elo.value)
+
+    def __getitem__(self, player: str) -> Rating:
+        return {rating.player: rating for rating in self.ratings}[player]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `llmenv rate --json` prints."""
+        return {
+            "format_version": 1,
+            "ratings": [rating.to_dict() for rating in self.ratings],
+            "anchor": self.anchor and self.anchor._asdict(),
+            "pairings": [
+                {"player": player, "opponent": opponent, "games": len(match.played), "points": _points(match)}
+                | {"adjudicated": match.adjudicated, "aborted": match.aborted, "unanswered": match.unanswered}
+                for (player, opponent), match in self.matches.items()
+            ],
+            "usage": {name: usage.to_dict() for name, usage in self.usage.items()},
+            "setup": self.setup,
+            "stopped": self.stopped,
+        }
+
+    def save_report(self, path: FilePath) -> None:
+        """Write one HTML page that needs no other file."""
+        write_whole(path, [self._page(whole=True)])
+
+    def save_plot(self, path: FilePath) -> None:
+        """Draw the players in the order given, with the rungs behind them, as PNG or SVG."""
+        with naming(path):
+            Path(path).write_bytes(self._chart(Path(path).suffix[1:] or "png"))
+
+    def table(self) -> list[list[str]]:
+        """The headings, and a row for each rating."""
+        engine = [f"{self.anchor.engine} scale", "95% interval"] if self.anchor else []
+        rows = [["", "Player", "Elo", "95% interval", *engine, "Games"]]
+        for number, each in enumerate(self.ratings, 1):
+            cells = [*_cells(each.elo), *(_cells(each.engine_elo) if each.engine_elo else [])]
+            rows.append([str(number), each.player, *cells, f"{each.elo.total:,}"])
+        return rows
+
+    def cross_table(self) -> list[list[str]]:
+        """Each row's points against each column, by their numbers in `table`."""
+        cells = {}
+        for (player, opponent), match in self.matches.items():
+            games = len(match.played)
+            cells[player, opponent] = f"{_points(match):g}/{games}"
+            cells[opponent, player] = f"{games - _points(match):g}/{games}"
+        names = [rating.player for rating in self.ratings]
+        rows = [[str(number), *(cells.get((a, b), "") for b in names)] for number, a in enumerate(names, 1)]
+        return [["", *(row[0] for row in rows)], *rows]
+
+    def notes(self) -> list[str]:
+        matches = self.matches.values()
+        cut = sum(sum(match.adjudicated.values()) for match in matches)
+        notes = [f"Stopped early, so only finished games count: {self.stopped}"] * bool(self.stopped)
+        notes.append(
+            f"random is 0. Of {sum(len(match.played) for match in matches):,} games, {cut:,} were cut at "
+            f"{self.setup['max_moves']} moves and adjudicated: a lead of {DECISIVE_LEAD} pawns wins, and less draws."
+        )
+        if self.anchor:
+            notes.append(f"The engine's scale is anchored at {self.anchor.elo} for {self.anchor.player}.")
+        if lost := sum(match.aborted + match.unanswered for match in matches):
+            notes.append(f"Games left out after a failed request, a refusal or a reply that was cut off: {lost:,}")
+        notes += [f"{name} used {usage}" for name, usage in self.usage.items() if usage.moves]
+        return list(map(printable, notes))
+
+    def __rich__(self) -> RenderableType:
+        bold = [not rating.ladder for rating in self.ratings]
+        tables = (_rich_table(self.table(), bold), Text(), _rich_table(self.cross_table(), bold), Text())
+        return Group(*tables, *map(Text, self.notes()))
+
+    def __repr__(self) -> str:
+        return terminal.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return self._page(whole=False)
+
+    def _chart(self, kind: str) -> bytes:
+        rungs = {each.player: each.elo.value or 0 for each in self.ratings if each.ladder}
+        return rating_chart({name: self[name].elo for name in self.players}, rungs, kind)
+
+    def _page(self, whole: bool) -> str:
+        chart = f"data:image/svg+xml;base64,{b64encode(self._chart('svg')).decode()}"
+        return page.render("ratings.html", whole=whole, title="Ratings", result=self, chart=chart)
+
+
+def _points(match: Match) -> float:
+    return sum(game.points for game in match.played)
+
+
+def _cells(estimate: Estimate) -> list[str]:
+    if estimate.value is None or estimate.interval is None:
+        return ["–", ""]
+    low, high = estimate.interval
+    return [f"{estimate.value:z.0f}", f"{low:z.0f} to {high:z.0f}" * (low < high)]
+
+
+def _rich_table(rows: list[list[str]], bold: list[bool]) -> Table:
+    columns = (Column(Text(name), justify="left" if name == "Player" else "right", overflow="fold") for name in rows[0])
+    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for row, asked in zip(rows[1:], bold, strict=True):
+        table.add_row(*map(Text, row), style="bold" if asked else None)
+    return table

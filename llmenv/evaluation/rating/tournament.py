@@ -1,0 +1,93 @@
+"""Who plays whom: each player climbs the ladder to its place, and then meets those near it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from statistics import fmean
+
+from llmenv.common.files.skips import Skips
+from llmenv.common.files.writing import LineWriter
+from llmenv.evaluation.inputs import find_openings
+from llmenv.evaluation.matches import PlayedGame, play_games
+from llmenv.evaluation.progress import progress_bar
+from llmenv.evaluation.settings import Settings
+from llmenv.games.game import Game
+from llmenv.games.player import BasePlayer
+
+LADDER = (
+    "random",
+    "greedy",
+    *(f"search,temperature={temperature}" for temperature in (2.5, 1.5, 1, 0.5)),
+    "search,depth=1",
+    "search,depth=2",
+)
+"""From weak to strong. `search` at any temperature takes a mate in one."""
+_PLACEMENT_GAMES = 8
+
+
+class Tournament:
+    """`seat` gives the player of each name. `settings.games` is the number for each main pairing."""
+
+    def __init__(
+        self, game: Game, ladder: Sequence[str], seat: Callable[[str], BasePlayer], settings: Settings, file: LineWriter
+    ) -> None:
+        self.game = game
+        self.ladder = ladder
+        self.seat = seat
+        self.settings = settings
+        self.file = file
+        self.games: dict[tuple[str, str], list[PlayedGame]] = defaultdict(list)
+        """By pairing, from its first player's side."""
+        self._matches = 0
+
+    def play(self, names: Sequence[str], reach: int = 0) -> None:
+        """Play all games. The ladder is linked up as far as the players get, and at least to rung `reach`."""
+        for name in names:
+            place = self.ladder.index(name) if name in self.ladder else self._climb(name)
+            self._link(min(place + 1, len(self.ladder) - 1))  # First, so that a run that is stopped can rate it.
+            for rung in self.ladder[max(0, place - 1) : place + 2]:
+                self._meet(name, rung, self.settings.games)
+        self._link(reach)
+        for pairing in pairwise(sorted(names, key=self._standing)):
+            self._meet(*pairing, self.settings.games)
+
+    def _climb(self, name: str) -> int:
+        """The first rung that the player does not beat in a few games."""
+        for place, rung in enumerate(self.ladder):
+            self._link(place)
+            self._meet(name, rung, min(_PLACEMENT_GAMES, self.settings.games))
+            if self._score(name, rung) <= 0.6:
+                break
+        return place
+
+    def _link(self, top: int) -> None:
+        for pairing in pairwise(self.ladder[: top + 1]):
+            self._meet(*pairing[::-1], self.settings.games)
+
+    def _standing(self, name: str) -> float:
+        """About which rung a player is on."""
+        met = [place for place, rung in enumerate(self.ladder) if self.games.get((name, rung))]
+        if name in self.ladder or not met:
+            return self.ladder.index(name) if name in self.ladder else 0
+        return met[-1] + self._score(name, self.ladder[met[-1]])
+
+    def _score(self, name: str, rung: str) -> float:
+        return fmean([game.points for game in self.games[name, rung] if game.counts] or [0])
+
+    def _meet(self, first: str, second: str, total: int) -> None:
+        """Bring a pairing up to `total` games, on new openings."""
+        pairing = (second, first) if (second, first) in self.games else (first, second)
+        if first == second or (done := len(self.games[pairing])) >= total:
+            return
+        self._matches += 1
+        settings = replace(self.settings, games=total - done, seed=self.settings.seed * 100_003 + self._matches)
+        players = (self.seat(pairing[0]), self.seat(pairing[1]))
+        batch = settings.batch or min(player.batch for player in players)
+        openings = find_openings(self.game, settings, Skips())
+        with progress_bar(f"Match {self._matches}", settings.games, settings.progress) as bar:
+            for game in play_games(players, pairing, openings, batch, settings, rated=True):
+                self.games[pairing].append(replace(game, number=game.number + done, opening=game.opening + done))
+                if self.file.paths:
+                    self.file.write(game.text + "\n")
+                bar.advance()

@@ -1,0 +1,74 @@
+"""What the parts of an evaluation share, and how they stop without losing what they have measured."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from llmenv.common.errors import RunError
+from llmenv.common.limits import memory_advice
+from llmenv.common.statistics import Estimate
+from llmenv.evaluation.accuracy import centipawn_loss
+from llmenv.evaluation.folder import Folder
+from llmenv.evaluation.journal import BudgetSpent
+from llmenv.evaluation.settings import Settings
+from llmenv.games.player import Analyst
+from llmenv.games.record import Record
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class Run:
+    settings: Settings
+    folder: Folder
+    batch: int
+    engine: Analyst | None = None
+    failure: BaseException | None = None
+    """What stopped the measuring."""
+    problems: list[RunError] = field(default_factory=list)
+    """What went wrong beside it: a judge that died, or a file that could not be written."""
+
+    @property
+    def stopped(self) -> str | None:
+        """Why the measures are incomplete, if they are."""
+        if self.failure is None:
+            return None
+        return "interrupted" if isinstance(self.failure, KeyboardInterrupt) else str(self.failure)
+
+    @property
+    def error(self) -> BaseException | None:
+        """The first thing that went wrong. Reaching the limit on cost is not one."""
+        errors = [each for each in (self.failure, *self.problems) if each and not isinstance(each, BudgetSpent)]
+        return errors[0] if errors else None
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Note what stops the block, and go on after it."""
+        try:
+            with memory_advice("--batch"):
+                yield
+        except (RunError, KeyboardInterrupt) as error:
+            self.failure = self.failure or error
+
+    @contextmanager
+    def optional(self) -> Iterator[None]:
+        """As `guarded`, for a block that the rest can do without."""
+        with self.guarded():
+            try:
+                yield
+            except RunError as error:
+                self.problems.append(error)
+
+    def conclude(self, result: Result) -> Result:
+        """Return the `result`, or raise what went wrong with the result attached."""
+        if (error := self.error) is None:
+            return result
+        vars(error)["result"] = result
+        raise error
+
+    def centipawn_loss(self, groups: Callable[[], Sequence[Sequence[Record]]]) -> Estimate | None:
+        if self.engine is not None and not self.error:
+            with self.optional():
+                return centipawn_loss(self.engine, groups(), self.settings.progress)
+        return None

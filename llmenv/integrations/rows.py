@@ -1,0 +1,27 @@
+"""Positions as the rows of a data set, in the shapes that TRL's trainers take."""
+
+from typing import Any
+
+from llmenv.games.games import Games
+from llmenv.games.starts import Starts
+from llmenv.transforms.chat import as_dicts
+from llmenv.transforms.formats import Renderer
+
+
+def prompt_rows(renderer: Renderer, starts: Starts) -> list[dict[str, Any]]:
+    """For each start, its `prompt` (messages in a chat format, and otherwise text) and its position."""
+    games = Games(starts.game, len(starts), starts, capacity=0, in_order=True)
+    conversations = renderer.ask(games, range(len(starts)), [[]] * len(starts))
+    opener = renderer.opener * renderer.opens
+    return [
+        {"prompt": as_dicts(each) if renderer.chat else each[0].content + opener, starts.game.position_name: position}
+        for each, position in zip(conversations, starts.game.describe(starts.state), strict=True)
+    ]
+
+
+def completion(renderer: Renderer, move: str) -> str | list[dict[str, str]]:
+    """What follows such a prompt to play the `move`."""
+    text = renderer.example(move)
+    if renderer.chat:
+        return [{"role": "assistant", "content": text}]
+    return text.removeprefix(renderer.opener) if renderer.opens else text

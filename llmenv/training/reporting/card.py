@@ -1,0 +1,104 @@
+"""The model card that a run leaves in `model/`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from llmenv.games.starts import Starts
+from llmenv.policies.lm.player import ModelPlayer
+from llmenv.training.config.recipe import flatten
+from llmenv.training.config.settings import TrainConfig
+from llmenv.training.reporting.result import TrainResult
+
+_CARD = """\
+---
+{metadata}
+---
+
+# A language model that plays {game}
+
+Trained with llmenv from {origin}, in the format `{format}`. It writes one move after a prompt.{mirrored}
+
+## Measures
+
+{table}
+
+{caption} In games, only tokens that continue a legal move were sampled.
+
+## Play a move
+
+This asks for the first move. Nothing holds the answer to the legal ones here; `llmenv play MODEL --legal-only` does.
+
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+name = "."  # This folder, or its name on the Hub.
+tokenizer = AutoTokenizer.from_pretrained(name)
+model = AutoModelForCausalLM.from_pretrained(name)
+prompt = tokenizer({prompt!r}, add_special_tokens=False, return_tensors="pt")
+tokens = model.generate(**prompt, max_new_tokens={tokens}, do_sample=False)
+text = "".join(map(tokenizer.decode, tokens[0, prompt["input_ids"].shape[1] :]))
+move = {reading}
+print(move)
+```
+
+## Recipe
+
+The settings that differ from the defaults:
+
+````toml
+{recipe}
+````
+"""
+
+
+def model_card(config: TrainConfig, player: ModelPlayer, result: TrainResult) -> str:
+    """It names no folder of this machine, and no endpoint."""
+    renderer, game = player.renderer, player.game
+    vocabulary = player.generator.lexicon.vocabulary
+    (prompt,) = player.prompts(Starts.of(game))
+    base = _public(config.model.name)
+    metadata = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["llmenv", game.name]}
+    metadata |= {"base_model": base} if base and not Path(config.model.name).exists() else {}
+    usual = flatten(TrainConfig.model_construct().model_dump())
+    changed = {key: value for key, value in flatten(config.model_dump()).items() if value != usual.get(key)}
+    head, *rows = result.cells()
+    tokens = player.constraint.limit
+    if renderer.closer:
+        after = f".rpartition({renderer.opener!r})[2]" * bool(renderer.reasoning)
+        reading = f"text{after}.partition({renderer.closer!r})[0].strip()"
+    elif renderer.notation.prefix_free:
+        first = player.generator.lexicon.word_of_move[game.all_legal(game.parse([None])).cpu()]
+        tokens = int((player.generator.lexicon.spellings[first, 0] >= 0).sum(-1).max())
+        reading = "text"
+    else:
+        ends = "".join(f".replace({vocabulary.shown(stop)!r}, ' ')" for stop in vocabulary.stops)
+        reading = f'(text{ends}.split() or [""])[0]'
+    return _CARD.format(
+        metadata="\n".join(f"{key}: {json.dumps(value)}" for key, value in metadata.items()),
+        game=game.name,
+        origin=f"`{base}`" if base else "random weights",
+        format=renderer.name or "custom",
+        mirrored=" The second player sees the board, and names squares, as if it were the first."
+        * renderer.notation.mirrored,
+        table="\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows]),
+        caption=result.caption().replace(config.evaluation.opponent, _public(config.evaluation.opponent)),
+        prompt="".join(map(vocabulary.shown, prompt)),
+        tokens=tokens,
+        reading=reading,
+        recipe="\n".join(
+            f"{key} = {json.dumps(value if key.startswith('prompt.') else _public(value))}"
+            for key, value in changed.items()
+            if value is not None
+        ),
+    )
+
+
+def _public(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(map(_public, value))
+    if not isinstance(value, str):
+        return value
+    if "://" in value:
+        return "an endpoint"
+    return Path(value).name if Path(value.removeprefix("uci:")).is_absolute() else value

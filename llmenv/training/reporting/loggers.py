@@ -1,0 +1,120 @@
+"""Experiment trackers, each behind the same three methods."""
+
+import os
+from collections.abc import Callable
+from hashlib import blake2b
+from importlib.util import find_spec
+from pathlib import Path
+from textwrap import indent
+from time import time
+from typing import Any
+
+from llmenv.common.errors import InputError
+
+PROJECT = "llmenv"
+
+
+class Logger:
+    """This one logs nothing. A run that is `resumed` goes on under its old name."""
+
+    def __init__(self, folder: Path, resumed: bool) -> None:
+        self.id = blake2b(os.fsencode(folder.resolve()), digest_size=3).hexdigest()
+        self.name = f"{folder.resolve().name}-{self.id}"
+
+    def log(self, scalars: dict[str, float], phase: str, step: int) -> None:
+        """`scalars` are named `phase/name`, and each phase counts its own steps."""
+
+    def log_game(self, game: str, step: int) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class _Csv(Logger):
+    kind: Any = "csv"
+
+    def __init__(self, folder: Path, resumed: bool) -> None:
+        from torchrl.record.loggers import get_logger
+
+        self.logger = get_logger(self.kind, str(folder), self.kind)
+
+    def log(self, scalars: dict[str, float], phase: str, step: int) -> None:
+        for name, value in scalars.items():
+            self.logger.log_scalar(name, value, step)
+
+    def close(self) -> None:
+        self.logger.close()
+
+
+class _TensorBoard(_Csv):
+    kind = "tensorboard"
+
+    def log_game(self, game: str, step: int) -> None:
+        self.logger.experiment.add_text("sample game", indent(game, "    "), step)
+
+
+class _WandB(Logger):
+    def __init__(self, folder: Path, resumed: bool) -> None:
+        import wandb
+
+        super().__init__(folder, resumed)
+        self.run = wandb.init(project=os.environ.get("WANDB_PROJECT", PROJECT), name=self.name, dir=folder)
+        for phase in ("warmup", "ppo", "evaluation"):
+            self.run.define_metric(f"{phase}/*", step_metric=f"{phase}/step")
+
+    def log(self, scalars: dict[str, float], phase: str, step: int) -> None:
+        self.run.log(scalars | {f"{phase}/step": step})
+
+    def close(self) -> None:
+        self.run.finish()
+
+
+class _Trackio(Logger):
+    def __init__(self, folder: Path, resumed: bool) -> None:
+        import trackio
+
+        super().__init__(folder, resumed)
+        self.run = trackio.init(project=PROJECT, name=self.name, resume="allow" if resumed else "never", embed=False)
+        self.finish: Callable[[], None] = trackio.finish
+
+    def log(self, scalars: dict[str, float], phase: str, step: int) -> None:
+        self.run.log(scalars, step=step)
+
+    def close(self) -> None:
+        self.finish()
+
+
+class _MLflow(Logger):
+    def __init__(self, folder: Path, resumed: bool) -> None:
+        from mlflow import MlflowClient
+
+        super().__init__(folder, resumed)
+        self.client = MlflowClient(os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{folder.resolve()}/mlflow.db")
+        known = self.client.get_experiment_by_name(PROJECT)
+        experiment = known.experiment_id if known else self.client.create_experiment(PROJECT)
+        earlier = [run for run in self.client.search_runs([experiment]) if resumed and run.info.run_name == self.name]
+        self.run = (earlier[0] if earlier else self.client.create_run(experiment, run_name=self.name)).info.run_id
+
+    def log(self, scalars: dict[str, float], phase: str, step: int) -> None:
+        from mlflow.entities import Metric
+
+        self.client.log_batch(self.run, [Metric(name, x, int(1000 * time()), step) for name, x in scalars.items()])
+
+    def close(self) -> None:
+        self.client.set_terminated(self.run)
+
+
+LOGGERS: dict[str, type[Logger]] = {
+    "none": Logger,
+    "csv": _Csv,
+    "tensorboard": _TensorBoard,
+    "wandb": _WandB,
+    "trackio": _Trackio,
+    "mlflow": _MLflow,
+}
+
+
+def check_logger(name: str) -> None:
+    if name not in ("none", "csv") and find_spec(name) is None:
+        raise InputError(f"logger={name} needs the {name} package: install it, or set logger=none")
