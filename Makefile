@@ -1,9 +1,9 @@
 # Each target creates the environment in .venv if it is missing or out of date. Pass options with ARGS=...
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 
-.PHONY: train test lint bench notebook install
+.PHONY: train test lint bench notebook install wheels gpu-check
 
 train: .venv/.base
 	$(BIN)/llmenv train $(ARGS)
@@ -24,6 +24,20 @@ notebook: .venv/.notebook
 	$(BIN)/jupyter lab $(ARGS) notebooks/4-play.ipynb
 
 install: .venv/.base
+
+# On a machine with a network, for the Python of the GPU machine.
+GPU_PYTHON ?= 3.12
+wheels:
+	$(PYTHON) -m pip download --quiet --dest wheels --constraint constraints.txt --only-binary=:all: \
+		--python-version $(GPU_PYTHON) $(foreach glibc,2014 _2_17 _2_24 _2_27 _2_28,--platform manylinux$(glibc)_x86_64) \
+		--no-deps --requirement benchmarks/wheels.txt
+	$(PYTHON) -m pip download --quiet --dest wheels --constraint constraints.txt --only-binary=:all: \
+		--python-version $(GPU_PYTHON) --platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 pydantic
+
+# It uses the machine's own torch and transformers, and no network.
+gpu-check:
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --upgrade --target .gpu-check wheels/*.whl
+	PYTHONPATH=$(CURDIR):$(CURDIR)/.gpu-check HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "llmenv needs Python 3.11 or later: pass PYTHON=...")'

@@ -17,8 +17,7 @@ from benchmarks.harness import Result, Setup
 from llmenv import InputError
 from llmenv.catalog import find_device
 
-SUITES = ("rules", "env", "model", "growth")
-STOCK = Path(__file__).resolve().parents[2] / "shared" / "stock_torchrl.py"
+SUITES = ("rules", "env", "model", "judging", "growth")
 
 
 def change(result: Result, old: list[Result]) -> str:
@@ -54,7 +53,6 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="the best counts (default: 3)")
     parser.add_argument("--compile", action="store_true", help="also time the compiled token env (always on CUDA)")
     parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--stock", type=Path, default=STOCK, help="a script whose make(B) gives the baseline env")
     parser.add_argument("--json", type=Path, default=Path("bench.json"))
     parser.add_argument("--compare", type=Path, metavar="OLD.json", help="mark changes over 5%% since that run")
     args = parser.parse_args()
@@ -63,12 +61,10 @@ def main() -> None:
     except (OSError, ValueError, KeyError, TypeError) as error:
         parser.error(f"cannot read {args.compare}: {error}")
     try:
-        device, stock = find_device(args.device), str(args.stock) if args.stock.exists() else None
+        device = find_device(args.device)
     except InputError as error:
         parser.error(str(error))
-    setup = Setup(device, args.repeats, args.model, stock, args.compile or device.type == "cuda")
-    if setup.stock is None:
-        print(f"No {args.stock}: the token env is timed without a baseline.", file=sys.stderr)
+    setup = Setup(device, args.repeats, args.model, args.compile or device.type == "cuda")
     hardware = torch.cuda.get_device_name(setup.device) if setup.device.type == "cuda" else platform.machine()
     about = {"device": str(setup.device), "hardware": hardware, "threads": args.threads, "torch": torch.__version__}
     results: list[Result] = []

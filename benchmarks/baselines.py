@@ -2,12 +2,18 @@
 
 import random
 from collections.abc import Callable
+from inspect import signature
 from typing import Any
 
 import chess
 import torch
 from torch import Tensor
 from transformers import LogitsProcessorList, StaticCache
+
+
+def cache_argument(lm: Any) -> str:
+    """Its name depends on the version of transformers."""
+    return "cache" if "cache" in signature(lm.base_model.forward).parameters else "past_key_values"
 
 
 def transcript(board: chess.Board) -> str:
@@ -51,6 +57,49 @@ def generate_games(lm: Any, tokenizer: Any, games: int, moves: int, every: int) 
     return made
 
 
+@torch.no_grad()
+def cached_games(lm: Any, tokenizer: Any, games: int, moves: int, head: Tensor) -> float:
+    """A hand-written loop that keeps one cache for whole games, and computes only the `head` [K] of the output layer.
+
+    Each pass takes one token a row, sampled or from the reply, as continuous batching does. So no row is padded.
+    """
+    rng, boards, made = random.Random(0), [chess.Board() for _ in range(games)], 0
+    end, cache = tokenizer.eos_token_id, StaticCache(config=lm.config, max_cache_len=10 * moves)
+    weight = lm.get_output_embeddings().weight[head]
+    column = {token: number for number, token in enumerate(head.tolist())}
+
+    def options(board: chess.Board) -> dict[tuple[int, ...], chess.Move]:
+        legal = list(board.legal_moves)
+        spelled = tokenizer([" " + board.san(move).rstrip("+#") for move in legal])["input_ids"]
+        return {(*ids, end): move for ids, move in zip(spelled, legal, strict=True)}
+
+    new = {row: tokenizer("1.")["input_ids"] for row in range(games)}
+    turns = {row: (options(board), ()) for row, board in enumerate(boards)}
+    while turns:
+        ids = torch.tensor([[new[row].pop(0) if row in turns else end] for row in range(games)], device=lm.device)
+        hidden = lm.base_model(input_ids=ids, **{cache_argument(lm): cache}).last_hidden_state[:, -1]
+        logits = torch.nn.functional.linear(hidden, weight).float().cpu()
+        for row, (spellings, written) in list(turns.items()):
+            if new[row]:
+                continue
+            following = list({each[len(written)] for each in spellings if each[: len(written)] == written})
+            token = following[int(logits[row, [column[each] for each in following]].softmax(0).multinomial(1))]
+            turns[row], new[row], board = (spellings, (*written, token)), [token], boards[row]
+            if token != end:
+                continue
+            board.push(spellings[(*written, token)])
+            made += 1
+            reply = "" if board.is_game_over() else board.san_and_push(rng.choice(list(board.legal_moves)))
+            if board.is_game_over() or board.fullmove_number > moves:
+                del turns[row], new[row]
+            else:
+                turns[row], new[row] = (
+                    (options(board), ()),
+                    tokenizer(f" {reply} {board.fullmove_number}.")["input_ids"],
+                )
+    return made
+
+
 def _only(options: list[dict[tuple[int, ...], chess.Move]], width: int, end: int) -> Callable[[Tensor, Tensor], Tensor]:
     def constrain(ids: Tensor, scores: Tensor) -> Tensor:
         allowed = torch.full_like(scores, -torch.inf)
@@ -68,22 +117,23 @@ def bare_decoding(lm: Any, head: Tensor, rows: int, steps: int) -> None:
     cache = StaticCache(config=lm.config, max_cache_len=steps)
     tokens = torch.zeros(rows, 1, dtype=torch.int64, device=lm.device)
     for _ in range(steps):
-        torch.nn.functional.linear(lm.base_model(input_ids=tokens, cache=cache).last_hidden_state[:, -1], head)
+        hidden = lm.base_model(input_ids=tokens, **{cache_argument(lm): cache}).last_hidden_state[:, -1]
+        torch.nn.functional.linear(hidden, head)
 
 
-def update_per_move(lm: Any, tokens: Tensor, moves: list[tuple[list[int], list[int]]], budget: int) -> None:
-    """Forward and backward over one sequence for each (context, columns chosen), `budget` tokens at a time."""
-    moves = sorted(moves, key=lambda move: len(move[0]), reverse=True)
-    while moves:
-        width = len(moves[0][0])
+Sequence = tuple[list[int], list[tuple[int, int]]]
+"""A context, and for each token that was sampled in it: the position before it, and its column."""
+
+
+def update_sequences(lm: Any, tokens: Tensor, sequences: list[Sequence], budget: int) -> None:
+    """Forward and backward over plain sequences with masked losses, `budget` tokens at a time."""
+    sequences = sorted(sequences, key=lambda each: len(each[0]), reverse=True)
+    while sequences:
+        width = len(sequences[0][0])
         rows = max(1, budget // width)
-        part, moves = moves[:rows], moves[rows:]
+        part, sequences = sequences[:rows], sequences[rows:]
         ids = torch.tensor([context + [0] * (width - len(context)) for context, _ in part], device=lm.device)
-        places = [
-            (row, len(context) - len(chosen) + number, column)
-            for row, (context, chosen) in enumerate(part)
-            for number, column in enumerate(chosen)
-        ]
+        places = [(row, *place) for row, (_, sampled) in enumerate(part) for place in sampled]
         row, position, column = torch.tensor(places, device=lm.device).T
         hidden = lm.base_model(input_ids=ids, use_cache=False).last_hidden_state[row, position]
         logits = torch.nn.functional.linear(hidden, lm.get_output_embeddings().weight[tokens])

@@ -1,13 +1,14 @@
 """The token env without a model, and the ways in which TorchRL can step it."""
 
-import runpy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
+from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, StepCounter
 
 import llmenv
+from benchmarks import stock
 from benchmarks.harness import Result, Setup, Work, race
 from llmenv.catalog import find_game
 from llmenv.games import GameEnv, Games
@@ -16,27 +17,26 @@ from llmenv.policies.lm.loading import load_tokenizer
 from llmenv.transforms import Conditional, TokenEnv
 
 STEPS = 300
-TARGETS = {1: None, 64: 4, 4096: 40}
+TARGETS = {1: None, 64: 5, 4096: 40}
 
 
-def random_legal(env: TokenEnv) -> Work:
+def kept(env: TokenEnv) -> Work:
     policy = RandomLegal(env)
-    env.rollout(3, policy, break_when_any_done=False)  # Compiles, if asked to.
     return lambda: int(env.rollout(STEPS, policy, break_when_any_done=False)["next", "moved"].sum())
 
 
-def stock(path: str) -> Work:
-    """The same task on TorchRL's `ChessEnv`, at its best size and with its leanest loop."""
-    env, policy = runpy.run_path(path)["make"](64)
+def lean(env: EnvBase, policy: Callable[[TensorDictBase], TensorDictBase], steps: int = STEPS) -> Work:
+    """TorchRL's leanest loop, which keeps no step. Each turn goes on from the last, so games end and restart."""
     state = [env.reset()]
 
-    def work() -> float:
+    def work(steps: int = steps) -> float:
         moves = 0
-        for _ in range(STEPS // 2):
+        for _ in range(steps):
             out, state[0] = env.step_and_maybe_reset(policy(state[0]))
-            moves += int(out["next", "moved"].sum())
-        return moves
+            moves += out["next", "moved"].sum()
+        return int(moves)
 
+    work(3)  # Compiles, if asked to.
     return work
 
 
@@ -58,11 +58,13 @@ def run(setup: Setup) -> Iterator[Result]:
     tokenizer = load_tokenizer(setup.model)
     make = partial(llmenv.make, "chess", tokenizer, format="pgn", device=setup.device)
     cases = [(size, False) for size in TARGETS] + [(64, True), (4096, True)] * setup.compile
-    works = [random_legal(make(num_envs=size, legal_only=True, compile=compiled)) for size, compiled in cases]
-    speeds = race(setup, *works, *([stock(setup.stock)] if setup.stock else []))
-    for (size, compiled), speed in zip(cases, speeds, strict=False):
-        beside = ("stock TorchRL, 64 games", speeds[-1], TARGETS[size]) if setup.stock else ()
-        yield Result(f"Token env, batch of {size:,}" + ", compiled" * compiled, "moves/s", speed, *beside)
+    envs = [make(num_envs=size, legal_only=True, compile=compiled) for size, compiled in cases]
+    names = [f"Token env, batch of {size:,}" + ", compiled" * compiled for size, compiled in cases]
+    works = [*(lean(env, RandomLegal(env)) for env in envs), kept(make(num_envs=4096, legal_only=True))]
+    *speeds, with_steps, baseline = race(setup, *works, lean(*stock.make(64)))
+    for name, (size, _), speed in zip(names, cases, speeds, strict=True):
+        yield Result(name, "moves/s", speed, "stock TorchRL, 64 games", baseline, TARGETS[size])
+    yield Result("Token env, batch of 4,096, steps kept", "moves/s", with_steps, "stock TorchRL, 64 games", baseline)
 
     workers = partial(make, num_envs=128)
     ways = {

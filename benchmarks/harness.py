@@ -15,7 +15,6 @@ class Setup:
     device: torch.device
     repeats: int
     model: str
-    stock: str | None
     compile: bool
 
 

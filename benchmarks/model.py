@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from copy import deepcopy
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -20,17 +21,19 @@ from llmenv.training.world import World
 
 GAMES, MOVES, TOKENS_PER_PASS = 32, 40, 2048
 SAMPLED = 8
-"""The slow baselines run one move in so many, spread evenly over the games' length."""
+"""The slowest baseline runs one move in so many, spread evenly over the games' length."""
+
+
+def build(setup: Setup, **changes: Any) -> Trainer:
+    values = {"iterations": 1, "model.name": setup.model, "prompt.format": "pgn", "device": str(setup.device)}
+    values |= {"env.legal_only": True, "env.max_moves": MOVES, "ppo.envs": GAMES, "reward.material": 0.1}
+    values |= {"optimizer.tokens_per_pass": TOKENS_PER_PASS, "evaluation.positions": 1}
+    values |= {"precision": "bf16" if setup.device.type == "cuda" else "fp32"}
+    return build_trainer(validate(values, changes, "benchmark"), World(str(setup.device)), Extensions(), ExitStack())[0]
 
 
 def run(setup: Setup) -> Iterator[Result]:
-    values = {"iterations": 1, "model.name": setup.model, "prompt.format": "pgn", "device": str(setup.device)}
-    values |= {"env.legal_only": True, "env.max_moves": MOVES, "ppo.envs": GAMES, "reward.material": 0.1}
-    values |= {
-        "optimizer.tokens_per_pass": TOKENS_PER_PASS,
-        "precision": "bf16" if setup.device.type == "cuda" else "fp32",
-    }
-    trainer, _ = build_trainer(validate(values, {}, "benchmark"), World(str(setup.device)), Extensions(), ExitStack())
+    trainer = build(setup)
     collector = trainer.collector
     collector.group = 1  # Every game is another.
     model = trainer.learner.actor
@@ -51,39 +54,52 @@ def run(setup: Setup) -> Iterator[Result]:
         with model.autocast():
             return baselines.generate_games(lm, tokenizer, GAMES, MOVES, SAMPLED)
 
+    def cached() -> float:
+        with model.autocast():
+            return baselines.cached_games(lm, tokenizer, GAMES, MOVES, tokens)
+
     def bare() -> float:
         steps = round(useful / GAMES)
         with model.autocast():
             baselines.bare_decoding(lm, lm.get_output_embeddings().weight[tokens], GAMES, steps)
         return moves * steps * GAMES / useful
 
-    ours, generated, decoded = race(setup, rollout, generate, bare, repeats=min(2, setup.repeats))
-    yield Result("Rollout", "moves/s", ours, "generate once a move", generated, 12)
-    yield Result("Rollout", "moves/s", ours, "bare decoding", decoded, 0.75)
-    yield from _update(setup, trainer, trajectory, moves)
+    ours, kept, generated, decoded = race(setup, rollout, cached, generate, bare, repeats=1)
+    yield Result("Rollout", "moves/s", ours, "a loop that keeps its cache", kept, 2)
+    yield Result("Rollout", "moves/s", ours, "generate once a move", generated)
+    yield Result("Rollout", "moves/s", ours, "bare decoding", decoded, 0.9)
+    yield _update(setup, "whole games", trainer, trajectory)
+    groups = build(setup, **{"env.max_moves": 1, "ppo.envs": 64, "positions.plies": [10, 40]})
+    yield _update(setup, "groups of 8 one-move samples", groups, groups.collect(0))
+    yield from _without_model(setup, trainer, trajectory)
 
 
-def _update(setup: Setup, trainer: Trainer, trajectory: Trajectory, moves: int) -> Iterator[Result]:
-    config = trainer.config.ppo
+def _update(setup: Setup, name: str, trainer: Trainer, trajectory: Trajectory) -> Result:
     model = trainer.learner.actor
     tokens = trainer.collector.env.move_tokens
-    advantages.estimate(trajectory, config)
-    sequences = _one_sequence_a_move(trajectory, tokens.tolist())
-    objective = partial(ppo_loss, config, trajectory, None)
+    moves = int(trajectory.moved.sum())
+    advantages.estimate(trajectory, trainer.config.ppo)
+    sequences = _one_sequence_a_game(trajectory, tokens.tolist())
 
     def trees() -> float:
         steps = trajectory.steps()
+        objective = partial(ppo_loss, trainer.config.ppo, trajectory, None)
         trainer.learner.accumulate(steps, trainer.ppo.sampling, steps.trees, objective)
         return moves
 
-    def per_move() -> float:
+    def plain() -> float:
         with model.autocast():
-            baselines.update_per_move(model.lm, tokens, sequences, TOKENS_PER_PASS)
-        return len(sequences)
+            baselines.update_sequences(model.lm, tokens, sequences, TOKENS_PER_PASS)
+        return moves
 
-    ours, theirs = race(setup, trees, per_move, repeats=1)
-    yield Result("PPO update", "moves/s", ours, "one sequence a move", theirs, 15)
+    ours, theirs = race(setup, trees, plain, repeats=1)
+    return Result(f"PPO update, {name}", "moves/s", ours, "one masked sequence a game", theirs)
 
+
+def _without_model(setup: Setup, trainer: Trainer, trajectory: Trajectory) -> Iterator[Result]:
+    config = trainer.config.ppo
+    model = trainer.learner.actor
+    objective = partial(ppo_loss, config, trajectory, None)
     values = config.model_copy(update={"baseline": "value"})
     count = trajectory.numel()
     trajectory.next_value = trajectory.value
@@ -102,13 +118,10 @@ def _update(setup: Setup, trainer: Trainer, trajectory: Trajectory, moves: int) 
         yield Result(name, "steps/s", speed)
 
 
-def _one_sequence_a_move(trajectory: Trajectory, tokens: list[int]) -> list[tuple[list[int], list[int]]]:
-    """For every sampled move: its context up to the last token of the move, and the columns chosen."""
+def _one_sequence_a_game(trajectory: Trajectory, tokens: list[int]) -> list[baselines.Sequence]:
     sequences = []
-    for row, (actions, ends) in enumerate(zip(trajectory.action.tolist(), trajectory.moved, strict=True)):
-        last = ends.flatten().nonzero().flatten().tolist()
-        for number, (before, step) in enumerate(zip([-1, *last], last, strict=False)):
-            if (number + row) % SAMPLED == 0:
-                context = trajectory.trie.context(*trajectory.place[row, step].tolist())
-                sequences.append((context, [tokens.index(token) for token in actions[before + 1 : step + 1]]))
+    for places, actions, valid in zip(trajectory.place, trajectory.action.cpu(), trajectory.valid.cpu(), strict=True):
+        contexts = [trajectory.trie.context(*place) for place in places[valid].tolist()]
+        pairs = zip(contexts, actions[valid].tolist(), strict=True)
+        sequences.append((contexts[-1], [(len(context) - 1, tokens.index(action)) for context, action in pairs]))
     return sequences

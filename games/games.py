@@ -13,7 +13,7 @@ from llmenv.games import history, noise
 from llmenv.games.drawing import MOST_GAMES, draw_games
 from llmenv.games.game import Game
 from llmenv.games.record import Record
-from llmenv.games.rows import Rows
+from llmenv.games.rows import Batch, Rows
 from llmenv.games.starts import Starts
 from llmenv.games.state import State
 from llmenv.games.stateful import Stateful
@@ -56,6 +56,7 @@ class Games(Stateful):
         self.side = zeros  # Whose result counts: 0 for the first player.
         self.resigned = self.cut = self.paid = zeros.bool()
         self.moves = torch.zeros(rows, capacity + 1, dtype=torch.int32, device=self.device)
+        self._pool_size = 0
         self.seed(seed)
         self.use(Starts.of(game) if starts is None else starts)
 
@@ -105,18 +106,26 @@ class Games(Stateful):
 
     def pool_state(self) -> dict[str, Any]:
         """The pool of starts, for a checkpoint. It changes seldom, so it is apart from `state_dict`."""
-        return self.starts.to_dict() | {"drawn": self._drawn}
+        return self.starts.to_dict() | {"drawn": int(self._drawn)}
 
     def load_pool_state(self, saved: dict[str, Any]) -> None:
         self._set_pool(self.starts.from_dict(saved), saved["drawn"])
 
     def _set_pool(self, starts: Starts, drawn: int) -> None:
         self.starts = starts
-        self._drawn = drawn
-        self._pool = starts.state.to(self.device)
-        self._pool_recent = _last_two(starts.moves, starts.length, starts.moves.new_zeros(len(starts), 2)).to(
-            self.device
+        self._drawn = torch.tensor(drawn).to(self.device)
+        self._pool_size = max(self._pool_size, 2 ** (drawn + len(self)).bit_length())
+        self._pool = self.pool_table(starts.state)
+        self._pool_recent = self.pool_table(
+            _last_two(starts.moves, starts.length, starts.moves.new_zeros(len(starts), 2))
         )
+
+    def pool_table(self, table: Batch) -> Batch:
+        """A table with a row for each start, on the device. With fixed shapes, pools of like size share one."""
+        if not self.compact:
+            index = torch.arange(self._pool_size) % len(self.starts)
+            table = table.take(index) if isinstance(table, State) else table[index]
+        return table.to(self.device)
 
     def rows(self, mask: Tensor) -> Rows:
         return Rows(mask, self.compact)

@@ -52,6 +52,7 @@ def make(
     history: bool = False,
     device: str | torch.device = "cpu",
     compile: bool = False,
+    compact: bool | None = None,
     seed: int | Sequence[int] = 0,
 ) -> TokenEnv:
     """A TorchRL env in which a language model plays `num_envs` games, one token a step.
@@ -73,13 +74,14 @@ def make(
         result, material, legal, scorers, rewards: What moves earn. See `Score`.
         history: Also write the moves so far as a string, under `san` in chess. This is slow.
         compile: Run each step as one compiled graph.
+        compact: Compute only the rows that act, instead of keeping shapes fixed. The default is to do so on the CPU.
         seed: One for the batch, or one a row.
     """
     check_counts(num_envs=num_envs, max_moves=max_moves, max_context=1 if max_context is None else max_context)
     check_rewards(penalty=penalty, result=result, material=material, legal=legal)
     rules, tokenizer = find_game(game, device), _find_tokenizer(tokenizer)
     starts = find_starts(rules, positions, random_plies, 0 if isinstance(seed, Sized) else int(seed))
-    games = Games(rules, num_envs, starts, seed=seed, capacity=2 * max_moves + 2, compact=False if compile else None)
+    games = Games(rules, num_envs, starts, seed=seed, capacity=2 * max_moves + 2, compact=False if compile else compact)
     prompts = make_format(games, tokenizer, format, stop_tokens=stop_tokens)
     append = AppendToken(games, prompts.reader, on_illegal, penalty=penalty)
 

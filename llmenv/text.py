@@ -101,7 +101,7 @@ class TextEnv:
         results = (list(map(self._messages, rows)), self._infos(rows))
         return results if self.batched else (results[0][0], results[1][0])
 
-    def step(self, text: Any) -> tuple[Any, Any, Any, Any, Any]:
+    def step(self, text: Any) -> tuple[Any, ...]:
         """Take a reply, and return `messages, reward, terminated, truncated, info`.
 
         In a batch, None leaves a game as it is, and so does any reply to one that is over.

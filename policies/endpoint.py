@@ -214,9 +214,10 @@ def _bounded_client(seconds: float) -> Any:
 
     class Client(openai.DefaultAsyncHttpxClient):
         async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+            options["stream"] = False
             try:
                 async with asyncio.timeout(seconds):
-                    return await super().send(request, **options | {"stream": False})
+                    return await super().send(request, **options)
             except TimeoutError:
                 raise httpx2.ReadTimeout("the reply took too long", request=request) from None
 

@@ -49,7 +49,8 @@ class LanguagePlayer(BasePlayer):
     @property
     def tries(self) -> int:
         # At temperature 0, a retry that is told nothing would repeat the first.
-        return self.attempts if self.temperature or getattr(self.style, "feedback", "") else 1
+        told = bool(getattr(self.style, "feedback", ""))
+        return self.attempts if self.temperature or told else 1
 
     def __call__(self, games: Games, mask: Tensor) -> Tensor:
         moves, missing = self.choose(games, mask)

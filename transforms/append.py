@@ -76,7 +76,7 @@ class AppendToken(GameTransform):
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         games, token, active = self.games, self._token(tensordict), self.games.live
-        if (stepping := tensordict.get("_step", None)) is not None:
+        if (stepping := tensordict.get("stepping", tensordict.get("_step", None))) is not None:
             active = active & stepping.reshape(-1)
         reading = self.reader.read(token, active)
         entries, self.failures = rule_on(

@@ -104,37 +104,56 @@ class TokenEnv(TransformedEnv):
         done = td.get("done")
         if self.games.compact and not done.any():
             return td
-        fresh = self._reset(TensorDict({"_reset": done}, self.batch_size, device=self.device))
+        # Not `self._reset`, whose look-ups in the specs are slow, and cannot be compiled.
+        request = TensorDict({"_reset": done}, self.batch_size, device=self.device)
+        fresh = self.transform._reset(request, self.base_env._reset(request))
         return self._merge(done.squeeze(1), fresh, td)
+
+    def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """As in TorchRL, by `restart` where every transform is one of llmenv's."""
+        if not all(isinstance(each, GameTransform) for each in self.transform):
+            return super().maybe_reset(tensordict)
+        return self.restart(tensordict) if tensordict.get("done").any() else tensordict
+
+    def advance(self, td: TensorDictBase) -> TensorDictBase:
+        """What `step` puts under `next`, without TorchRL's checks. Rows outside `td["stepping"]` take no token."""
+        return self._step_rows(td)
 
     def compile_step(self, **options: Any) -> None:
         """Run `step` as one graph of `torch.compile`, with CUDA graphs on a GPU."""
+        self.check_compilable()
+        mode = {"mode": "reduce-overhead"} if self.device.type == "cuda" else {}
+        self._compiled = torch.compile(self._step_rows, **{"fullgraph": True, "dynamic": False, **mode, **options})
+
+    def check_compilable(self) -> None:
         hosts = [type(each).__name__ for each in self.transform if getattr(each, "on_host", False)]
         if hosts or self.games.game.on_host:
             culprits = " and ".join(hosts or [f"the game {self.games.game.name}"])
             raise InputError(f"this env cannot be compiled, because {culprits} must run on the host here")
         if self.games.compact:
             raise InputError("a compiled step needs fixed shapes: build its Games with compact=False")
-        mode = {"mode": "reduce-overhead"} if self.device.type == "cuda" else {}
-        self._compiled = torch.compile(self._step_rows, **{"fullgraph": True, "dynamic": False, **mode, **options})
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that lasts from step to step, by name: `starts`, `games`, and each transform with state."""
-        return deepcopy({"starts": self.games.pool_state(), **self._step_state()})
+        return deepcopy({"starts": self.games.pool_state(), **self.step_state()})
 
     def load_state_dict(self, state_dict: dict[str, Any], **options: Any) -> None:
         """Go on from the `state_dict` of an env that was made the same way. Without `starts`, its pool stays."""
         if "starts" in state_dict:
             self.games.load_pool_state(state_dict["starts"])
             self._follow_starts()
-        for name, (_, load) in self._components().items():
-            if name in state_dict:
-                load(deepcopy(state_dict[name]))
+        self.load_step_state(deepcopy({name: value for name, value in state_dict.items() if name != "starts"}))
 
     snapshot = state_dict
     restore = load_state_dict
 
-    def _step_state(self) -> dict[str, Any]:
+    def load_step_state(self, state: dict[str, Any]) -> None:
+        for name, (_, load) in self._components().items():
+            if name in state:
+                load(state[name])
+
+    def step_state(self) -> dict[str, Any]:
+        """What a step changes, without copies."""
         return {name: state for name, (save, _) in self._components().items() if (state := save())}
 
     def _components(self) -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
@@ -160,7 +179,7 @@ class TokenEnv(TransformedEnv):
             return self._step_rows(tensordict)
         out = self._compiled(tensordict.select("action", *self.observation_keys, strict=False))
         if self.device.type == "cuda":  # The next replay of a CUDA graph overwrites its outputs.
-            self.load_state_dict(self._step_state())
+            self.load_state_dict(self.step_state())
             return out.clone()
         return out
 

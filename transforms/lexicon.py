@@ -55,6 +55,17 @@ class Lexicon:
         return bisect_left(self.words, prefix), bisect_left(self.words, prefix + "\U0010ffff")
 
     @cached_property
+    def most_tokens(self) -> int:
+        """In any move that the mask allows, with the one that ends it."""
+
+        @cache
+        def most(rest: str) -> float:
+            heads = (size for size in range(1, len(rest) + 1) if rest[:size] in self.vocabulary.ids)
+            return max((1 + most(rest[size:]) for size in heads), default=-np.inf) if rest else 0
+
+        return int(max(map(most, self.words))) + self.needs_ender
+
+    @cached_property
     def endings(self) -> tuple[list[int], list[int]]:
         """The columns by which the mask ends a move, and all other tokens by which a model may: suffixes too."""
         pieces = self.vocabulary.pieces

@@ -26,7 +26,11 @@ class Opponent(GameTransform):
         if color not in choices:
             raise InputError(f"color must be one of {', '.join(choices)}, not {color!r}")
         self.__dict__["player"] = player  # Not a submodule: its weights are not the env's.
-        self.color, self.on_host = color, getattr(player, "on_host", False)
+        self.color = color
+
+    @property
+    def on_host(self) -> bool:  # type: ignore[override]
+        return getattr(self.player, "on_host", False)
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         games = self.games

@@ -58,7 +58,9 @@ class Prompt(GameTransform):
             self.format.observe(token, prompted | pending)
         rows = games.rows(prompted)
         if not rows.empty:
-            before, new, added = self.format.edit(rows, *map(rows.take, (length, self.written, ~rejected)), self._limit)
+            before, new, added = self.format.edit(
+                rows, rows.take(length), rows.take(self.written), rows.take(~rejected), self._limit
+            )
             # A prompt that does not fit is never cut: the game is.
             fits = (added <= self.format.width) & (before + added <= self._limit)
             keep, tokens, count = self._edit(rows, fits & (added > 0), (keep, tokens, count), (before, new, added))

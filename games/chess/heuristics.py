@@ -1,6 +1,6 @@
 """How good a position looks without a search, in pawns."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,18 +15,22 @@ THREAT = 0.7
 """The share of its value that the dearest piece under attack counts as lost."""
 MOBILITY = 0.35
 """For each nat of the number of replies."""
-CHECK = 0.25
+CHECK, CHECK_WHEN_WON = 0.25, 1.0
+"""A check cannot stalemate, so in a won ending it is the habit that a weak pupil most needs."""
 REPETITION = 1.0
 """For a position that has been on the board before."""
 PAWN_STEP = 0.1
 """For each rank that a pawn has advanced."""
-EDGE, CLOSENESS = 0.2, 0.15
+EDGE, CLOSENESS = 0.5, 0.3
 """In a won ending: for each step of the loser's king from the centre, and of the winner's towards it."""
+LEAD_LIMIT = 20.0
+"""For shaping, the lead in material levels off towards this."""
 
 _RANK_BITS = tuple(map(signed, (0xFF00FF00FF00FF00, 0xFFFF0000FFFF0000, 0xFFFFFFFF00000000)))
 
 
-class _Army(NamedTuple):
+@dataclass
+class _Army:
     """One side's pieces, as bitboards."""
 
     pawns: Array
@@ -35,8 +39,8 @@ class _Army(NamedTuple):
     queens: Array
     king: Array
 
-    def material(self) -> Tensor:
-        return _count(self.pawns) + 3 * _count(self.minors) + 5 * _count(self.rooks) + 9 * _count(self.queens)
+    def __post_init__(self) -> None:
+        self.material = _count(self.pawns) + 3 * _count(self.minors) + 5 * _count(self.rooks) + 9 * _count(self.queens)
 
     def pawn_ranks(self) -> Tensor:
         """The sum of the pawns' ranks, from 0 at the mover's end."""
@@ -46,11 +50,12 @@ class _Army(NamedTuple):
 
 def advantage(boards: Boards) -> Tensor:
     """[B] The mover's lead in material, in the advance of its pawns, and in cornering a beaten king."""
-    return _advantage(*_armies(boards))
+    mover, other = _armies(boards)
+    return LEAD_LIMIT * (_lead(mover, other) / LEAD_LIMIT).tanh() + _cornering(mover, other)
 
 
 def appraise(boards: Boards) -> Tensor:
-    """[B] For the side that has just moved: its `advantage`, its safety, and how tied down the other side is."""
+    """[B] For the side that has just moved: its lead, its cornering, its safety and its pressure."""
     mover, other = _armies(boards)
     reach = as_array(boards.targets)[:, :16]
     for half in (8, 4, 2, 1):
@@ -59,8 +64,9 @@ def appraise(boards: Boards) -> Tensor:
     for value, pieces in ((1, other.pawns), (3, other.minors), (5, other.rooks), (9, other.queens)):
         threat = threat.masked_fill(as_tensor(pieces & reach[:, 0] != 0), value)
     repeated = (boards.seen[:, 1:] == boards.seen[:, :1]).any(1)
-    pressure = CHECK * (boards.mark > 0) - MOBILITY * boards.count.clamp(min=1).log()
-    return pressure - _advantage(mover, other) - THREAT * threat - REPETITION * repeated
+    check = torch.where(_is_won(other.material, mover.material), CHECK_WHEN_WON, CHECK)
+    pressure = check * (boards.mark > 0) - MOBILITY * boards.count.clamp(min=1).log()
+    return pressure - _lead(mover, other) - _cornering(mover, other) - THREAT * threat - REPETITION * repeated
 
 
 def _armies(boards: Boards) -> tuple[_Army, _Army]:
@@ -71,16 +77,20 @@ def _armies(boards: Boards) -> tuple[_Army, _Army]:
     return _Army(*(kind & mine for kind in kinds)), _Army(*(kind & ~mine for kind in kinds))
 
 
-def _advantage(mover: _Army, other: _Army) -> Tensor:
-    ours = mover.material()
-    theirs = other.material()
+def _lead(mover: _Army, other: _Army) -> Tensor:
     steps = (mover.pawn_ranks() - _count(mover.pawns)) - (6 * _count(other.pawns) - other.pawn_ranks())
+    return mover.material - other.material + PAWN_STEP * steps
+
+
+def _cornering(mover: _Army, other: _Army) -> Tensor:
+    ours = mover.material
+    theirs = other.material
     our_file, our_rank = _place(mover.king)
     their_file, their_rank = _place(other.king)
     closeness = CLOSENESS * (14 - (our_file - their_file).abs() - (our_rank - their_rank).abs())
     winning = _is_won(ours, theirs) * (closeness + EDGE * _off_centre(their_file, their_rank))
     losing = _is_won(theirs, ours) * (closeness + EDGE * _off_centre(our_file, our_rank))
-    return ours - theirs + PAWN_STEP * steps + winning - losing
+    return winning - losing
 
 
 def _is_won(ours: Tensor, theirs: Tensor) -> Tensor:

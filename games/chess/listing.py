@@ -45,7 +45,19 @@ class Lister:
         row = self.rows.repeat(count)
         slot = np.flatnonzero(bits.view(bool)) - 64 * _BOARDS * row
         codes = np.zeros((len(count), width), np.int64)
-        codes[np.arange(width) < count[:, None]] = self._code_all(row, *self._identify(row, slot))
+        move, origin = self._identify(row, slot)
+        # Few moves have a rival, so those are found first: they are not the last to write to their group.
+        group, number = self.t.group.take(move) + _GROUPS * row, np.arange(len(row), dtype=np.int32)
+        last = np.empty(len(count) * _GROUPS, np.int32)
+        last[group] = number
+        last[group[(last.take(group) != number) & (self.t.may_have_rivals.take(move) != 0)]] = -1
+        rivals = np.flatnonzero(last.take(group) < 0)
+        listed = 8 * move
+        if len(rivals):
+            _, group = np.unique(group.take(rivals), return_inverse=True)
+            origin = origin.take(rivals)
+            listed[rivals] = self._code(move.take(rivals), origin, sum_into(len(group), group, 1 << origin).take(group))
+        codes[np.arange(width) < count[:, None]] = listed
         return codes
 
     def _slots(self, board: Array, rank: Array) -> Array:

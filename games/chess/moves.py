@@ -81,14 +81,14 @@ def _uci(move: Move, mirror: int) -> str:
 
 @cache
 def notations() -> dict[str, Notation]:
-    """SAN and UCI, and two on a board that is mirrored for Black: `mirrored` (`g1f3`) and `pieces` (`Ng1f3`)."""
+    """SAN, UCI, and two on a board that is mirrored for Black: `mirrored` (`g1f3`) and `pieces` (`N:Ng1f3`)."""
     san, uci, mirrored, lettered = ([""] * CODES_PER_MOVE for _ in range(4))
     for move in catalogue()[1:]:
         white, black = _uci(move, 0), _uci(move, 56)
         san += [_san(move, detail, mirror) for detail in range(4) for mirror in (0, 56)]
         uci += [white, black] * 4
         mirrored += [white] * CODES_PER_MOVE
-        lettered += [LETTERS[move.piece] + white] * CODES_PER_MOVE
+        lettered += [f"{LETTERS[move.piece]}:{LETTERS[move.piece]}{white}"] * CODES_PER_MOVE
     return {
         "san": Notation(tuple(san), marks=("", "+", "#")),
         "uci": Notation(tuple(uci)),

@@ -1,6 +1,7 @@
 """The `pieces` format: a token for each piece on its square, as the mover sees the board.
 
-After 1. Nf3 e5 it is `pe5 pa7 … ch8 Ca1 … Nf3 @g1 >`, without the spaces, and the answer is as in `Nf3` `e5`.
+After 1. Nf3 e5 it is `pe5 pa7 … ch8 Ca1 … Nf3 @g1 >`, without the spaces. The answer names a kind, a piece and a
+square, as `N:` `Nf3` `e5` does. After the kind a model has one or two pieces to point at, which it learns far sooner.
 """
 
 import torch
@@ -33,6 +34,8 @@ def _items(boards: Boards, recent: Tensor) -> Tensor:
 
 
 def _features(name: str) -> tuple[str, ...]:
+    if name.endswith(":"):
+        return (f"kind {name[0]}",)
     kind = name[:-2].replace("C", "R").replace("c", "r")
     rank, file = divmod(SQUARE_NAMES.index(name[-2:]), 8)
     place = (f"file {file}", f"rank {rank}", name[-2:], f"diagonal {file - rank}", f"antidiagonal {file + rank}")
@@ -43,7 +46,7 @@ def _features(name: str) -> tuple[str, ...]:
 PIECES = Listing(
     "pieces",
     symbols=(*_ON_SQUARES, *_FLAGS),
-    names=(*filter(None, _ON_SQUARES), *SQUARE_NAMES),
+    names=(*filter(None, _ON_SQUARES), *SQUARE_NAMES, *(f"{kind}:" for kind in "PNBRQK")),
     cue="",
     items=_items,
     features=_features,

@@ -11,6 +11,7 @@ from llmenv.games.chess.replies.judging import MISFRAMED
 from llmenv.games.game import UNFRAMED, Review
 
 _SQUARES = re.compile(r"[PNBRQK]?(?:[a-h][1-8]){2}[qrbn]?")
+_KIND = re.compile(r"^([PNBRQK]):(?=\1)")
 _FLIP = str.maketrans("12345678", "87654321")
 _MIRRORED = ("mirrored", "pieces")
 
@@ -33,7 +34,7 @@ def _on_real_board(board: chess.Board, answer: str, notation: str | None) -> str
     """The answer as the players at the board would say it."""
     if notation in _MIRRORED and board.turn == chess.BLACK:
         answer = answer.translate(_FLIP)
-    return answer.removeprefix("P") if notation == "pieces" else answer
+    return _KIND.sub("", answer).removeprefix("P") if notation == "pieces" else answer
 
 
 def explain(fen: str, answer: str, notation: str | None, spell: Callable[[str], str]) -> str:

@@ -141,7 +141,11 @@ def rollout_func(data: "Dataset", *, game: str | Game = "chess", **options: Any)
             cleanup.callback(lm.train, lm.training)
             model = LanguageModel(lm.get_base_model() if hasattr(lm, "get_base_model") else lm, bf16=trainer.args.bf16)
             starts = Starts.of(rules, [records[json.dumps(prompt)] for prompt in prompts])
-            sizes = {"num_envs": len(prompts), "max_context": model.max_context, "stop_tokens": model.stop_tokens}
+            sizes: dict[str, Any] = {
+                "num_envs": len(prompts),
+                "max_context": model.max_context,
+                "stop_tokens": model.stop_tokens,
+            }
             env = make(
                 rules,
                 trainer.processing_class,

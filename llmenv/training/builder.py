@@ -28,9 +28,11 @@ from llmenv.policies.players import RandomPlayer
 from llmenv.prompts import restyle
 from llmenv.training.collection.collectors import Collector, GroupCollector, WindowCollector
 from llmenv.training.collection.examples import GameFile, ScoredGames, ScoredPositions, TargetSource
+from llmenv.training.collection.graph import GraphRollout
 from llmenv.training.collection.opponents import League, Opponents
 from llmenv.training.collection.positions import Pools, Purpose, derive
 from llmenv.training.collection.rewards import EngineReward, PuzzleReward, tensor_terms
+from llmenv.training.collection.rollout import Rollout
 from llmenv.training.config.settings import EnvConfig, TrainConfig
 from llmenv.training.learning import models
 from llmenv.training.learning.learner import Learner
@@ -191,10 +193,12 @@ def _make_env(
         stop_tokens=model.stop_tokens,
         rewards=terms,
         device=renderer.game.device,
-        compile=config.compile,
+        compact=False if config.compile else None,
         **config.env.model_dump(include={"color", "on_illegal", "max_moves"}),
         **config.reward.model_dump(include={"penalty", "result", "material", "legal"}),
     )
+    if opponents.league and not (env.games.compact or env.format.grows or env.format.on_host or model.slow):
+        opponents.league.stay_on_device(env.games)
     for transform in transforms:
         env.append_transform(transform.clone())  # A transform has one parent, and the caller may train again.
     return env
@@ -202,9 +206,10 @@ def _make_env(
 
 def _make_collector(config: TrainConfig, env: TokenEnv, model: LanguageModel, seed: int) -> Collector:
     policy = ModelPolicy(model, env, temperature=config.ppo.temperature, legal_only=config.env.legal_only, seed=seed)
+    rollout = (GraphRollout if config.compile else Rollout)(env, policy)
     if config.ppo.baseline == "group":
-        return GroupCollector(env, policy, config.ppo.group)
-    return WindowCollector(env, policy, config.ppo.steps, config.optimizer.tokens_per_pass)
+        return GroupCollector(rollout, config.ppo.group)
+    return WindowCollector(rollout, config.ppo.steps, config.optimizer.tokens_per_pass)
 
 
 def _scored_source(

@@ -98,7 +98,7 @@ class Trainer:
             env.use_starts(self._pool_at(iteration), keep_games=iteration > 0)
         if not iteration:
             env.games.seed(seed)
-            self.collector.reset()
+            self.collector.rollout.reset()
         return self.collector.collect(seed)
 
     def state_dict(self) -> dict[str, Any]:
@@ -115,7 +115,7 @@ class Trainer:
             "progress": self.progress,
             "learner": self.learner,
             "env": self.collector.env,
-            "collector": self.collector,
+            "collector": self.collector.rollout,
             "opponents": self.opponents,
             "ppo": self.ppo,
         } | ({"warmup": self.warmup} if self.warmup else {})
@@ -149,7 +149,7 @@ class Trainer:
         scores = progress.scores[stage] = self.validator() if self.world.main else {}
         if config.every:
             # Without games, the legal rate is the only measure.
-            found = self.world.broadcast(scores.get(config.best, scores.get("legal_rate")))
+            found = self.world.broadcast(scores.get(config.best, scores.get("legal_rate", 0.0)))
             if progress.best is None or found > progress.best:
                 progress.best = found
                 self._save_model("best")

@@ -39,18 +39,23 @@ class MoveConstraint:
 
     def begin(self, starts: Starts, max_context: int) -> list[list[int]]:
         """Put each start on a row, and return the prompts. A transcript that is too long gives way to its position."""
-        games = self.format.games
         try:
             self._fit(starts, max_context)
         except UnspellableStart:  # Then the model gets the end of the transcript, unless that has a header too.
             self._fit(starts, math.inf)
-        self.format.reader.clear(games.live)
-        self._append.list_moves(games.live)
-        self.moves = torch.zeros_like(games.played)
-        """[B] The legal move that each finished attempt spells, or `NO_MOVE`."""
-        tokens, counts = self.format.opening(games.rows(games.live))
+        tokens, counts = self.restart()
         rows = zip(tokens[:, : int(counts.max())].tolist(), counts.tolist(), strict=True)
         return [row[max(0, count + self.limit - max_context) : count] for row, count in rows]
+
+    def restart(self) -> tuple[Tensor, Tensor]:
+        """Begin an attempt in each game as it stands. Returns the prompts [B, W] and their lengths [B]."""
+        games = self.format.games
+        everyone = torch.ones_like(games.cut)
+        self.format.reader.clear(everyone)
+        self._append.list_moves(everyone)
+        self.moves = torch.zeros_like(games.played)
+        """[B] The legal move that each finished attempt spells, or `NO_MOVE`."""
+        return self.format.opening(games.rows(everyone))
 
     def _fit(self, starts: Starts, limit: float) -> None:
         while True:

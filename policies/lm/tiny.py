@@ -43,6 +43,7 @@ def tiny_model(
         n_inner=expansion * width,
         n_layer=layers,
         n_head=heads,
+        initializer_range=0.1 if isinstance(style, Listing) else 0.02,  # Attention among pieces starts sooner.
         activation_function="relu",
         resid_pdrop=0.0,
         embd_pdrop=0.0,

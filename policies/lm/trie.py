@@ -125,8 +125,25 @@ class PrefixTrie:
         forks = (parents != chain).any(0).nonzero()[0]
         mask = None
         if len(forks):
-            sees, rows = np.tile(np.tri(width, dtype=bool), (len(trees), 1, 1)), np.arange(len(trees))
-            for node in range(forks[0], width):
-                sees[:, node, :node] = sees[rows, parents[:, node], :node]
-            mask = torch.from_numpy(sees)[:, None].to(device)
+            first, after = torch.from_numpy(_spans(parents, int(forks[0]))).to(device)[:, :, None, None]
+            mask = (first <= first.mT) & (first.mT < after)
         return TreeBatch(torch.from_numpy(tokens).to(device), torch.from_numpy(depths).to(device), mask)
+
+
+def _spans(parents: np.ndarray, chain: int) -> np.ndarray:
+    """[2, S, L] Each node's number in depth-first order, and the number after its last descendant's.
+
+    A node sees those whose spans hold it. The first `chain` nodes of every tree are a plain chain.
+    """
+    count, width = parents.shape
+    flat = parents + width * np.arange(count)[:, None]
+    size = np.ones((count, width), np.int32)
+    offset = np.ones((count, width), np.int32)  # From the parent's number.
+    for node in range(width - 1, 0, -1):
+        offset[:, node] = size.take(flat[:, node])
+        size.put(flat[:, node], offset[:, node] + size[:, node])
+    first = np.zeros((count, width), np.int32)
+    first[:, 1:chain] = offset[:, 1:chain].cumsum(1)
+    for node in range(chain, width):
+        first[:, node] = first.take(flat[:, node]) + offset[:, node]
+    return np.stack([first, first + size])

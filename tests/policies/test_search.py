@@ -21,8 +21,8 @@ def standing(board, color):
     total = material(board, color) + 0.1 * sum(rank - 1 if color else 6 - rank for rank in ranks)
     if material(board, not color) <= min(3, material(board, color) - 5):
         king = board.king(not color)
-        total += 0.15 * (14 - chess.square_manhattan_distance(board.king(color), king))
-        total += 0.2 * (abs(chess.square_file(king) - 3.5) + abs(chess.square_rank(king) - 3.5) - 1)
+        total += 0.3 * (14 - chess.square_manhattan_distance(board.king(color), king))
+        total += 0.5 * (abs(chess.square_file(king) - 3.5) + abs(chess.square_rank(king) - 3.5) - 1)
     return total
 
 
@@ -37,7 +37,8 @@ def plain_score(board, move, depth):
     else:
         threat = max(VALUES.get(board.piece_type_at(reply.to_square), 0) for reply in replies)
         score = standing(board, mover) - standing(board, not mover) - 0.7 * threat - board.is_repetition(2)
-        score += 0.25 * board.is_check() - 0.35 * math.log(len(replies))
+        won = material(board, not mover) <= min(3, material(board, mover) - 5)
+        score += (1 if won else 0.25) * board.is_check() - 0.35 * math.log(len(replies))
         if depth > 1:
             score = (score - max(plain_score(board, reply, 1) for reply in replies)) / 2
     board.pop()

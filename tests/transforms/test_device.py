@@ -10,8 +10,8 @@ from torchrl.envs import DTypeCastTransform
 
 import llmenv
 from llmenv.policies import ModelPolicy, RandomLegal
-from llmenv.training.collection.collectors import WindowCollector
 from llmenv.training.collection.rewards import tensor_terms
+from llmenv.training.collection.rollout import Rollout
 from llmenv.training.config.settings import RewardConfig
 from llmenv.transforms import Conditional, Score
 from tests.support import models
@@ -97,12 +97,12 @@ def test_the_rollout_loop_reads_once_a_token_step():
     policy, seen = ModelPolicy(lm, env), []
     act = policy.act
     policy.act = lambda td, edits: seen.append(torch.cat([td["keep"], td["count"], td["tokens"]], 1)) or act(td, edits)
-    WindowCollector(env, policy, 12, 512)._rollout(12)
+    Rollout(env, policy).run(12)
 
     env = make("meta", **STACKS[0])
-    collector = WindowCollector(env, ModelPolicy(lm.to("meta"), env), 12, 512)
+    rollout = Rollout(env, ModelPolicy(lm.to("meta"), env))
     with Replay(seen) as replay:
-        steps, _ = collector._rollout(12)
+        steps, _ = rollout.run(12)
     assert steps.action.is_meta and replay.reads == 12
 
 

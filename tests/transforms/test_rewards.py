@@ -62,7 +62,7 @@ def test_shaping_cannot_be_farmed_as_its_sum_follows_from_the_result(compact):
     steps = envs.rollout(env, 150, envs.Sloppy(env, slips=0.15))["next"]
     first_game = steps["done"].cumsum(1) - steps["done"].long() == 0
     shaping, result = ((steps[f"reward/{name}"] * first_game).sum((1, 2)) for name in ("shaping", "result"))
-    sums = (shaping - 20 * result)[steps["done"].any(1).flatten()]
+    sums = (shaping - 30 * result)[steps["done"].any(1).flatten()]
     assert len(sums) > 20 and sums.max() < -8 and result.max() == 1
     torch.testing.assert_close(sums, sums[:1].expand_as(sums), atol=1e-3, rtol=0)
 

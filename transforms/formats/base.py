@@ -41,6 +41,11 @@ class Format(Stateful, ABC):
         """The tokens that must be free after a prompt for the game to go on."""
         return self.reader.limit
 
+    @property
+    def chunk(self) -> int:
+        """The tokens in the usual edit after a move."""
+        return self.longest_opening
+
     @abstractmethod
     def opening(self, rows: Rows) -> tuple[Tensor, Tensor]:
         """The whole prompt for games that have just started."""

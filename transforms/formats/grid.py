@@ -48,6 +48,14 @@ class GridFormat(Format):
         self._cue = padded(vocabulary.encode([style.cue])).to(device)
         cells = self.cells(games, games.rows(torch.ones_like(games.cut))).shape[1]
         self.width = self.longest_opening = len(vocabulary.bos) + cells * self._symbols.shape[1] + self._cue.shape[1]
+        # A listing is far shorter than its width. The initial position's is about the longest.
+        initial = Games(games.game.to("cpu"), 1)
+        symbols = (style.symbols[cell] for cell in self.cells(initial, initial.rows(initial.live))[0].tolist())
+        self._chunk = min(self.width, sum(map(len, vocabulary.encode([*symbols, style.cue]))) + len(vocabulary.bos) + 2)
+
+    @property
+    def chunk(self) -> int:
+        return self._chunk
 
     def opening(self, rows: Rows) -> tuple[Tensor, Tensor]:
         cells = embedding(self.cells(self.games, rows), self._symbols).flatten(1)

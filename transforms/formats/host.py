@@ -117,7 +117,7 @@ class DialogueFormat(TemplateFormat):
             context = self.prompts[row] + self.sampled[row][:-1]
             conversation = self._go_on(row, ply, legal)
             prompt = self.encode(conversation, limit)
-            shared = len(commonprefix([context, prompt[:-1]]))  # type: ignore[type-var]
+            shared = len(commonprefix([context, prompt[:-1]]))
             keep[row] = shared = shared if 2 * shared >= len(context) else 0  # Little in common: a new tree is cheaper.
             new[row] = prompt[shared:]
             self._hold(row, conversation, prompt)

@@ -57,6 +57,8 @@ class TranscriptFormat(Format):
         self._spelling_of = self._host_spelling_of.to(games.device)  # By history entry.
         self._last_two = torch.arange(-2, 0, device=games.device)
         self._host_before = torch.zeros(0, 1)
+        self._refills = False
+        self._columns = 0
         self.use_starts()
 
     @property
@@ -64,15 +66,19 @@ class TranscriptFormat(Format):
         # A truncated game's last observation must fit too: its value is needed.
         return self.reader.limit + self._longest_reply
 
+    @property
+    def chunk(self) -> int:
+        return (self._longest_reply + 1) // 2
+
     def use_starts(self) -> None:
-        starts, device = self.games.starts, self.games.device
+        starts = self.games.starts
         last = int(starts.state.ply.max())
         if last > MAX_PLY:
             raise InputError(f"a start is at ply {last}, but a transcript counts only to {MAX_PLY}")
         if len(self._host_before) < last + self.games.capacity + 3:
-            texts = [self.style.before(ply) for ply in range(last + self.games.capacity + 3)]
+            texts = [self.style.before(ply) for ply in range(last + self.games.capacity + 3 + 64 * self._refills)]
             self._host_before = padded(self.vocabulary.encode(texts))
-            self._before = self._host_before.to(device)
+            self._before = self._host_before.to(self.games.device)
         first_ply = starts.state.ply - starts.length
         heads = list(zip(starts.origins, first_ply.tolist(), strict=True))
         distinct = {head: number for number, head in enumerate(dict.fromkeys(heads))}
@@ -89,13 +95,17 @@ class TranscriptFormat(Format):
         line = torch.cat([moves, between], 2).masked_fill((steps >= starts.length[:, None])[..., None], -1)
         tokens = torch.cat([openings[[distinct[head] for head in heads]], line.flatten(1)], 1)
         longest = int(lengths(tokens).max())
-        packed, count = squeeze(tokens, longest)
-        self._openings = packed.masked_fill(torch.arange(longest) >= count[:, None], -1).to(device)
+        # With fixed shapes, a new pool changes none if that can be helped: each change would be compiled anew.
+        if not self._refills or longest > self._columns:
+            self._columns = longest + 32 * self._refills
+        packed, count = squeeze(tokens, self._columns)
+        self._openings = self.games.pool_table(packed.masked_fill(torch.arange(self._columns) >= count[:, None], -1))
         move, number = self._host_spellings.shape[1], self._host_before.shape[1]
         two_numbers = int((lengths(self._host_before[1:]) + lengths(self._host_before[:-1])).max())
         self._longest_reply = 2 * move + two_numbers
         self.longest_opening = longest + move + number
-        self.width = max(self.longest_opening, self._longest_reply)
+        self.width = max(self._columns + move + number, self._longest_reply)
+        self._refills = not self.games.compact
 
     def opening(self, rows: Rows) -> tuple[Tensor, Tensor]:
         start = rows.take(self.games.start)

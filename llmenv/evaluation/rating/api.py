@@ -61,7 +61,7 @@ def rate(*players: PlayerLike, out: FilePath | None = None, resume: FilePath | N
 
 
 def _play(folder: Folder) -> tuple[Ratings, Run]:
-    options = {"games": 100} | folder.options
+    options: dict[str, Any] = {"games": 100} | folder.options
     if not (given := options.pop("players", ())):
         raise InputError("name at least one player, or a folder to resume")
     if options.pop("checkpoints", False):

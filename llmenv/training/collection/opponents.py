@@ -12,6 +12,7 @@ from llmenv.games.games import Games
 from llmenv.games.player import BasePlayer
 from llmenv.policies.lm.model import LanguageModel
 from llmenv.policies.lm.player import ModelPlayer
+from llmenv.policies.lm.rival import StaticPlayer
 from llmenv.policies.lm.weights import copy_weights, trained_weights
 from llmenv.training.config.settings import EnvConfig
 
@@ -23,15 +24,20 @@ _OPPONENT, _COPY = -3, -4  # Counters for `noise.mix`.
 class League(BasePlayer):
     """Frozen copies of a model. Each game meets one of them, and the oldest is replaced first."""
 
-    on_host = True
-
     def __init__(self, model: LanguageModel, copies: Sequence[ModelPlayer], freeze_every: int) -> None:
         self.model = model
         self.copies = copies
+        self.players: Sequence[BasePlayer] = copies
+        self.on_host = True
         self.freeze_every = freeze_every
 
     def __call__(self, games: Games, mask: Tensor) -> Tensor:
-        return _dispatch(self.copies, noise.below(noise.mix(games.key, _COPY), len(self.copies)), games, mask)
+        return _dispatch(self.players, noise.below(noise.mix(games.key, _COPY), len(self.copies)), games, mask)
+
+    def stay_on_device(self, games: Games) -> None:
+        """Play these `games` with fixed shapes from now on."""
+        self.players = [StaticPlayer(player, games) for player in self.copies]
+        self.on_host = False
 
     def begin(self, iteration: int) -> None:
         for number, player in enumerate(self.copies):
@@ -48,9 +54,12 @@ class Opponents(BasePlayer):
         self.weights = config.weights or (1.0,) * len(players)
         self.promote_at = config.promote_at
         self.league = league
-        self.on_host = any(player.on_host for player in players)
         self.active = min(1, len(players)) if config.promote_at else len(players)
         self._tally = [0.0, 0.0]  # Points and games.
+
+    @property
+    def on_host(self) -> bool:  # type: ignore[override]
+        return any(player.on_host for player in self.players)
 
     def __call__(self, games: Games, mask: Tensor) -> Tensor:
         if self.active == 1:

@@ -21,8 +21,8 @@ from llmenv.transforms.rewards import Term, Turn, Turns, check
 MAX_PUZZLES = 50_000
 MAX_REGRET = 3.0
 """In pawns. A worse move costs no more."""
-POTENTIAL_LIMIT = 20.0
-"""In pawns. The potential follows the advantage at first, and levels off towards this."""
+POTENTIAL_LIMIT = 30.0
+"""In pawns. The potential of a won game, which no position exceeds."""
 _CACHED = 200_000
 
 
@@ -49,7 +49,7 @@ def shaping(turns: Turns) -> Tensor:
 
     def potential(state: State) -> Tensor:
         lead = games.game.advantage(state) * torch.where(state.turn == rows.take(games.side), 1, -1)
-        return POTENTIAL_LIMIT * (lead / POTENTIAL_LIMIT).tanh()
+        return lead.clamp(-POTENTIAL_LIMIT, POTENTIAL_LIMIT)
 
     after = torch.where(
         rows.take(games.terminated), POTENTIAL_LIMIT * rows.take(turns.result), potential(games.states(rows))

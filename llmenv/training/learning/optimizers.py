@@ -1,6 +1,7 @@
 """Optimizers and learning-rate schedules."""
 
 import math
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from llmenv.policies.lm.model import LanguageModel
 from llmenv.training.config.settings import OptimizerConfig, Schedule
 
 _BETAS = (0.9, 0.99)
+_SHARED_RATE = 0.5  # A factorised embedding moves by several vectors at once.
 _RAMP = 10  # Steps over which the rate rises from zero, while Adam's moments settle.
 
 
@@ -66,7 +68,7 @@ class FactorisedAdam(torch.optim.Optimizer):
         mean = state["mean"].lerp_(gradient, 1 - _BETAS[0]) / (1 - _BETAS[0] ** state["step"])
         square = state["square"].lerp_(gradient.square(), 1 - _BETAS[1]) / (1 - _BETAS[1] ** state["step"])
         own, shared = (mean / (square.sqrt() + 1e-8)).split(self.features.shape)
-        weight.sub_(own.addmm(self.features, shared), alpha=group["lr"])
+        weight.sub_(own.addmm(self.features, shared), alpha=_SHARED_RATE * group["lr"])
 
 
 class Muon(torch.optim.Optimizer):
@@ -81,21 +83,24 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
+            by_shape = defaultdict(list)
             for weight in group["params"]:
-                if weight.grad is None:
-                    continue
-                average = self.state[weight].setdefault("average", torch.zeros_like(weight))
-                average.lerp_(weight.grad, 1 - group["momentum"])
-                update = _orthogonalise(weight.grad.lerp(average, group["momentum"]))
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.add_(update, alpha=-group["lr"] * 0.2 * max(weight.shape) ** 0.5)
+                if weight.grad is not None:
+                    average = self.state[weight].setdefault("average", torch.zeros_like(weight))
+                    average.lerp_(weight.grad, 1 - group["momentum"])
+                    by_shape[weight.shape].append((weight, weight.grad.lerp(average, group["momentum"])))
+            for shape, pairs in by_shape.items():
+                updates = _orthogonalise(torch.stack([direction for _, direction in pairs]))
+                for (weight, _), update in zip(pairs, updates, strict=True):
+                    weight.mul_(1 - group["lr"] * group["weight_decay"])
+                    weight.add_(update, alpha=-group["lr"] * 0.2 * max(shape) ** 0.5)
 
 
-def _orthogonalise(matrix: Tensor) -> Tensor:
-    """Five Newton-Schulz steps, which bring every singular value near 1."""
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = (matrix.T if tall else matrix) / matrix.norm().clamp(min=1e-12)
+def _orthogonalise(matrices: Tensor) -> Tensor:
+    """Five Newton-Schulz steps, which bring every singular value of each of `matrices` [N, H, W] near 1."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = (matrices.mT if tall else matrices) / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
     for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x.T if tall else x
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.mT if tall else x

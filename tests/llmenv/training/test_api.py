@@ -239,4 +239,4 @@ def test_the_model_card_has_the_measures_and_a_snippet_that_plays_a_legal_move(f
     assert f"{result.scores['warmup']['legal_rate']:.1%}" in card.text
     assert tomllib.loads(card.text.split("````")[1].removeprefix("toml"))["warmup"]["steps"] == 80
     exec(card.text.split("```python")[1].split("```")[0], names)
-    assert chess.Board().parse_san(names["move"].removeprefix("P"))
+    assert chess.Board().parse_san(names["move"].rpartition(":")[2].removeprefix("P"))

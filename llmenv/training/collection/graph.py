@@ -1,0 +1,176 @@
+"""A rollout whose whole token step is one graph: the model, sampling, the env's step and its resets."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from llmenv.games import noise
+from llmenv.policies.lm.contexts import Edits
+from llmenv.policies.lm.policy import ModelPolicy
+from llmenv.policies.lm.static import StaticDecoder
+from llmenv.training.collection.rollout import Rollout, Step, pack_edit, stack
+from llmenv.transforms.env import TokenEnv
+
+CHECK_EVERY = 24
+"""Steps between looks at whether every game is over, when they are played out."""
+_EDIT = ("keep", "count", "tokens")
+_PREFILL_BUDGET = 2**16  # Tokens in one pass over the contexts that a rollout starts from.
+
+
+class GraphRollout(Rollout):
+    """Steps come in cycles: one that prefills a chunk of each row, then some that decode one token.
+
+    A row whose context is not yet computed sits a step out, which changes none of its games. On CUDA, a cycle is
+    captured once for each rollout and replayed. `options` go to `torch.compile`.
+    """
+
+    def __init__(self, env: TokenEnv, policy: ModelPolicy, **options: Any) -> None:
+        env.check_compilable()
+        super().__init__(env, policy)
+        policy.sampling.compact = False
+        self.decoder = StaticDecoder(policy.model, len(env.games), 1)
+        self.cycle = (env.format.chunk, 1) if self._prefix_free else (env.format.chunk, 1, 1)
+        self.token_step = torch.compile(self._token_step, fullgraph=True, dynamic=False, **options)
+        self.capture: Callable[[Callable[[], None]], Callable[[], None]] | None = None
+        """Records some work, and gives the function that replays it."""
+        if env.device.type == "cuda":
+            self.capture = _cuda_graph
+
+    @torch.no_grad()
+    def values(self) -> Tensor:
+        decoder = self.decoder
+        decoder.cached = decoder.cached.minimum(decoder.length - 1)
+        self._prefill(int((decoder.length - decoder.cached).max()))
+        return self.policy.model.value(decoder.advance(1)[0])
+
+    def _play(self, length: int | None) -> tuple[Step, list[Edits]]:
+        self._load_contexts()
+        restart = length is not None
+
+        def cycle() -> list[Step]:
+            return [self.token_step(width, restart) for width in self.cycle]
+
+        # A reset leaves the state laid out otherwise than a step does, which would cost a graph of its own.
+        steps = [self._token_step(width, restart) for width in self.cycle]
+        if self.capture:
+            steps += cycle()  # Compiles what is new, which a capture must not meet.
+        replay = self._replayer(cycle) if self.capture else cycle
+        while len(steps) < length if length else len(steps) % CHECK_EVERY or not self.observation.get("done").all():
+            steps += replay()
+        fields = _close_gaps(stack(steps))
+        seen = fields.pop("seen").cpu().numpy()
+        used = max(1, int((seen[:, :, 1] > 0).sum(1).max()))
+        edits = [Edits(seen[:, step, 0], seen[:, step, 1], seen[:, step, 2:]) for step in range(used)]
+        for edit in edits:
+            self.policy.decoder.contexts.apply(edit)
+        return {name: column[:, :used] for name, column in fields.items()}, edits
+
+    def _token_step(self, width: int, restart: bool) -> Step:
+        policy, before = self.policy, self.observation
+        features, ready = self.decoder.advance(width)
+        ready = ready & ~before.get("done")[:, 0]
+        policy.key = torch.where(ready, noise.mix(policy.key, 1), policy.key)
+        rows = torch.arange(len(ready), device=ready.device)
+        action, log_prob = policy.sampling.sample(
+            features, rows, noise.uniform(policy.key), before.get("mask", None), None
+        )
+        chosen = {"action": action, "action_log_prob": log_prob, "state_value": policy.model.value(features)[:, None]}
+        step, after = self._step(before.copy().update(chosen), ready)
+        changed = ready | step["done"]
+        if restart:
+            after = self.env.restart(after)
+        self.observation = after.update({key: torch.where(changed[:, None], after[key], before[key]) for key in _EDIT})
+        self._apply(self.observation, changed)
+        return step | {"seen": pack_edit(before)}
+
+    def _apply(self, td: TensorDictBase, mask: Tensor) -> None:
+        self.decoder.edit(td.get("keep")[:, 0].long(), td.get("count")[:, 0].long(), td.get("tokens"), mask)
+
+    def _load_contexts(self) -> None:
+        """The host's contexts are the ones that a checkpoint holds, and the weights have changed since the last run."""
+        env, contexts = self.env, self.policy.decoder.contexts
+        if (room := env.context_room(self.policy.model.max_context)) > self.decoder.capacity:
+            self.decoder = StaticDecoder(self.policy.model, len(env.games), room)
+        tokens, length = (torch.from_numpy(each).to(env.device) for each in (contexts.tokens, contexts.length))
+        everyone = torch.ones_like(env.games.cut)
+        self.decoder.edit(torch.zeros_like(length), length, tokens, everyone)
+        padding = env.format.width - self.observation.get("tokens").shape[1]  # A new pool may have changed the width.
+        self.observation = self.observation.select(*self.observation.keys(True, True)).set(
+            "tokens", torch.nn.functional.pad(self.observation.get("tokens"), (0, padding))
+        )
+        self._apply(self.observation, everyone)
+        if env.format.grows:
+            self._prefill(int(self.decoder.length.max()))
+
+    def _prefill(self, tokens: int) -> None:
+        """Compute all but the last token of each context, of which at most so many `tokens` are new."""
+        width = max(self.cycle[0], min(tokens, _PREFILL_BUDGET // len(self.env.games)))
+        for _ in range(0, tokens - 1, width):
+            self.decoder.advance(width, spare=1)
+
+    def _replayer(self, cycle: Callable[[], list[Step]]) -> Callable[[], list[Step]]:
+        """A cycle as work that reads one set of buffers, and writes its results back to them."""
+        assert self.capture is not None
+        buffers = _clone(self._state())
+        steps: list[Step] = []
+
+        def work() -> None:
+            self._load(buffers)
+            steps[:] = cycle()
+            _copy(_clone(self._state()), buffers)  # One buffer's new value may be another's old one.
+            self._load(buffers)
+
+        replay = self.capture(work)
+
+        def replayed() -> list[Step]:
+            replay()
+            return [_clone(step) for step in steps]
+
+        return replayed
+
+    def _state(self) -> dict[str, Any]:
+        sums = {name: getattr(self, name) for name in ("move_nll", "episode_return", "episode_length")}
+        parts = {"env": self.env.step_state(), "decoder": self.decoder.state_dict(), "key": self.policy.key}
+        return parts | {"sums": sums, "observation": self.observation.to_dict()}
+
+    def _load(self, state: dict[str, Any]) -> None:
+        self.env.load_step_state(state["env"])
+        self.decoder.load_state_dict(state["decoder"])
+        self.policy.key = state["key"]
+        self.observation = TensorDict(state["observation"], self.env.batch_size, device=self.env.device)
+        vars(self).update(state["sums"])
+
+
+def _cuda_graph(work: Callable[[], None]) -> Callable[[], None]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return graph.replay
+
+
+def _close_gaps(fields: Step) -> Step:
+    """Move each row's valid steps to its front, and blank the rest."""
+    order = (~fields["valid"]).to(torch.uint8).argsort(dim=1, stable=True)
+    rows = torch.arange(len(order), device=order.device)[:, None]
+    valid = fields["valid"][rows, order]
+    return {
+        name: column[rows, order] * valid.view(*valid.shape, *[1] * (column.ndim - 2))
+        for name, column in fields.items()
+    }
+
+
+def _clone(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {name: _clone(value) for name, value in state.items()}
+    return state.clone() if isinstance(state, Tensor) else state
+
+
+def _copy(source: Any, target: Any) -> None:
+    if isinstance(target, dict):
+        for name, value in target.items():
+            _copy(source[name], value)
+    elif isinstance(target, Tensor):
+        target.copy_(source)
