@@ -1,7 +1,7 @@
 # Each target creates the environment in .venv if it is missing or out of date. Pass options with ARGS=...
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable
 
 .PHONY: train test lint bench notebook install wheels gpu-check
 
@@ -36,7 +36,7 @@ wheels:
 
 # It uses the machine's own torch and transformers, and no network.
 gpu-check:
-	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --upgrade --target .gpu-check wheels/*.whl
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target .gpu-check wheels/*.whl
 	PYTHONPATH=$(CURDIR):$(CURDIR)/.gpu-check HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 $(BIN)/python:

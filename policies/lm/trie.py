@@ -17,6 +17,7 @@ class Tree:
         self.parents: list[int] = []
         self.depths: list[int] = []
         self._children: dict[tuple[int, int], int] = {}
+        """By parent and token, for the nodes that begin a branch. Any other follows its parent directly."""
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -24,12 +25,19 @@ class Tree:
     def grow(self, path: list[int], tokens: Sequence[int]) -> None:
         """Extend a `path` of nodes by `tokens`, along branches that exist or on new ones."""
         node = path[-1] if path else -1
-        for token in tokens:
-            parent, node = node, self._children.setdefault((node, token), len(self.tokens))
-            if node == len(self.tokens):
-                self.tokens.append(token)
-                self.parents.append(parent)
-                self.depths.append(len(path))
+        size = len(self.tokens)
+        for done, token in enumerate(tokens):
+            if node + 1 < size and self.parents[node + 1] == node and self.tokens[node + 1] == token:
+                node += 1
+            elif (child := self._children.setdefault((node, token), size)) < size:
+                node = child
+            else:
+                new = len(tokens) - done
+                self.tokens += tokens[done:]
+                self.parents += [node, *range(size, size + new - 1)]
+                self.depths += range(len(path), len(path) + new)
+                path += range(size, size + new)
+                return
             path.append(node)
 
     def context(self, node: int) -> list[int]:
