@@ -45,7 +45,7 @@ class Reply(NamedTuple):
     cost: float | None = None
 
 
-class Journal(Protocol):
+class ReplyLog(Protocol):
     """Where a player's replies are kept, so that none has to be asked for twice."""
 
     def recall(self, key: int) -> Reply | None: ...
@@ -77,7 +77,7 @@ class BasePlayer(ABC):
     """Whether its moves follow from the games' randomness alone, and cost too little to be worth a journal."""
     priced = False
     """Whether its replies have a cost."""
-    journal: Journal | None = None
+    journal: ReplyLog | None = None
 
     @abstractmethod
     def __call__(self, games: Games, mask: Tensor) -> Tensor: ...

@@ -176,7 +176,7 @@ class ModelPlayer(LanguagePlayer):
         self, tries: Iterator[tuple[int, Reply]], position: Starts, show: Callable[[Thought], None]
     ) -> Iterator[tuple[int, Reply]]:
         self.prompts(position)
-        recorder = ThoughtRecorder(position, self.renderer, self.generator, self.constraint.format.reader.thought, show)
+        recorder = ThoughtRecorder(position, self.renderer, self.generator, show, self.constraint.format.reader.thought)
         attempts = self.attempts * (1 if self.legal_only else 2)
         for attempt in range(attempts):
             legal_only = self.legal_only or attempt >= self.attempts

@@ -70,8 +70,8 @@ class ThoughtRecorder:
         position: Starts,
         renderer: Renderer,
         generator: LocalGenerator,
-        opened: str,
         show: Callable[[Thought], None],
+        opened: str = "",
     ) -> None:
         """`opened` is the mark with which the prompt begins the model's reasoning, if any."""
         self._opened = opened

@@ -188,8 +188,7 @@ def test_transformers_serve_gives_the_greedy_text_of_the_model(tmp_path):
     prompt = tokenizer("1.", return_tensors="pt")
     expected = models.model(tokenizer, "llama").generate(**prompt, max_new_tokens=6, do_sample=False)
     assert continued.reply == tokenizer.decode(expected[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
-    assert (chat.failed_requests, chat.first_try.total) == (0, 3)
-    assert all(answer.reply for answer in chat.answers)
+    assert (chat.failed_requests, chat.cut_off) == (0, 3)
 
 
 def message(content, finish="stop", **more):

@@ -11,7 +11,7 @@ BARE = Starts.of(Chess(), ["4k3/8/8/8/8/8/8/4K2R b K - 3 9"])
 STARTS = Starts.random(Chess(), (0, 9), count=6) + BARE.play_on((3, 3)) + BARE
 
 
-@pytest.mark.parametrize("format", [name for name in Chess().formats if name != "chat"])
+@pytest.mark.parametrize("format", [name for name in Chess().formats if name not in ("chat", "dialogue")])
 def test_a_prompt_as_text_is_the_context_that_the_envs_edits_build(format):
     table = envs.Table(envs.make(format=format, num_envs=8, positions=STARTS, color="random"))
     renderer, policy, games = find_renderer(Chess(), format), RandomLegal(table.env), table.env.games

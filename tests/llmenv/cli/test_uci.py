@@ -134,7 +134,7 @@ def test_a_player_that_hangs_is_answered_for(lines):
     ],
 )
 def test_the_clock_limits_a_search(words, seconds):
-    assert read_go(words.split(), chess.Board()).seconds == pytest.approx(seconds)
+    assert read_go(words.split(), chess.Board(), 30).seconds == pytest.approx(seconds)
 
 
 def test_the_handshake_needs_no_torch():

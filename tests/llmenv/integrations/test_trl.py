@@ -83,8 +83,8 @@ def test_a_step_through_rollout_func_scores_only_what_the_model_sampled():
     lm, tokenizer = small()
     with torch.no_grad():
         lm.lm_head.bias = torch.nn.Parameter(torch.full((len(tokenizer),), -30.0))
-        lm.lm_head.bias[tokenizer.convert_tokens_to_ids([*"1234", "</s>"])] = 0
-    data = dataset(size=4, game="connect4", plies=(0, 3))
+        lm.lm_head.bias[tokenizer.convert_tokens_to_ids(["Ġ", *"1234", "</s>"])] = 0
+    data = dataset(size=4, game="connect4", format="transcript", plies=(0, 3))
     play, seen = rollout_func(data, game="connect4", legal=1.0), []
     trainer = trl.GRPOTrainer(
         lm,

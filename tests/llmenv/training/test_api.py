@@ -230,7 +230,7 @@ def test_a_run_that_falls_far_short_of_its_recipes_pace_says_so(tmp_path, capsys
 
 @pytest.mark.parametrize("format", ["pieces", "pgn"])
 def test_the_model_card_has_the_measures_and_a_snippet_that_plays_a_legal_move(format, tmp_path, monkeypatch):
-    (positions := tmp_path / "starts.fen").write_text(chess.STARTING_FEN)
+    (positions := tmp_path / "starts.pgn").write_text("1. e4 *")
     settings = {"model.format": format, "positions.file": positions, "warmup.steps": 80, "iterations": 0}
     result = train(tmp_path / "run", settings=settings | {"warmup.teacher": "search", "warmup.temperature": 0.01})
     monkeypatch.chdir(tmp_path / "run/model")
