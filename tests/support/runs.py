@@ -42,7 +42,10 @@ ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
 
 def build(world=None, rewards=None, **changes):
     config = load_recipe("moves", SMALL | changes)
-    return build_trainer(config, world or World("cpu"), Extensions(rewards=rewards or {}), ExitStack())[0]
+    cleanup = ExitStack()
+    trainer, _ = build_trainer(config, world or World("cpu"), Extensions(rewards=rewards or {}), cleanup)
+    trainer.cleanup = cleanup  # Engines then last as long as the trainer.
+    return trainer
 
 
 def collect(trainer, iteration=0):

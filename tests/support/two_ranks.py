@@ -40,4 +40,5 @@ if __name__ == "__main__":
         llmenv.train("moves", out=folder / f"whole-{fsdp}", settings=settings | {"iterations": 4})
         llmenv.train("moves", out=folder / f"resumed-{fsdp}", settings=settings | {"iterations": 2})
         llmenv.train(resume=folder / f"resumed-{fsdp}", settings={"iterations": 4})
+    llmenv.train("moves", out=folder / "bf16", settings=SETTINGS | {"optimizer.fsdp": True, "precision": "bf16"})
     world.close()

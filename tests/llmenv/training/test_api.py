@@ -21,7 +21,7 @@ from llmenv.training.collection.rewards import EngineReward, PuzzleReward
 from llmenv.training.reporting.metrics import has_collapsed
 from llmenv.transforms.rewards import Turn
 from tests.support import models
-from tests.support.runs import SMALL, WINDOWS, flags
+from tests.support.runs import SMALL, WINDOWS, build, collect, flags
 
 
 def train(folder, **options):
@@ -124,6 +124,16 @@ def test_lora_is_merged_into_a_plain_model_and_its_reference_is_the_original(tmp
 def test_bf16_keeps_the_first_ratio_near_one(tmp_path):
     errors = [line["first_ratio_error"] for line in lines(train(tmp_path, settings={"precision": "bf16"}))]
     assert max(errors) < 0.02
+
+
+def test_in_bf16_advantages_are_weighted_by_the_capped_ratio_of_update_to_sampler():
+    trainer = build(precision="bf16")
+    trajectory = collect(trainer)
+    trajectory.log_prob = trajectory.log_prob + torch.tensor([0.5, -2.0] * 4)[:, None]
+    before, valid = trajectory.advantage.clone(), trajectory.valid
+    assert trainer.ppo.update(trajectory, 0.0, 0)["sampler_error_max"] == pytest.approx(math.e**2 - 1, rel=0.05)
+    expected = before * torch.tensor([math.e**-0.5, 2.0] * 4)[:, None]
+    torch.testing.assert_close(trajectory.advantage[valid], expected[valid], rtol=0.05, atol=0)
 
 
 @pytest.mark.parametrize("format", ["pgn", "squares"])

@@ -141,3 +141,15 @@ def test_a_dialogue_with_rejected_moves_trains_with_a_first_ratio_of_one_and_res
     whole, parts = ([line for line in lines if line["phase"] == "ppo"] for lines in (whole, parts))
     assert all(line["first_ratio_error"] < 1e-4 and line["reward/penalty"] < 0 for line in whole)
     assert [line["loss"] for line in whole] == [line["loss"] for line in parts]
+
+
+def test_the_chat_recipe_runs_on_its_real_model(tmp_path):
+    try:
+        AutoConfig.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except OSError:
+        pytest.skip("SmolLM2 cannot be downloaded")
+    settings = {"iterations": 1, "warmup.steps": 0, "ppo.envs": 2, "ppo.group": 2, "positions.count": 8}
+    settings |= {"evaluation.positions": 1, "evaluation.samples": 1, "precision": "fp32", "logger": "none"}
+    result = llmenv.train("chat", out=tmp_path, settings=settings)
+    assert max(line.get("first_ratio_error", 0) for line in result.metrics) < 1e-3
+    assert peft.PeftConfig.from_pretrained(tmp_path / "adapter").base_model_name_or_path.endswith("135M-Instruct")

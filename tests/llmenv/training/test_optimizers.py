@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from llmenv.training.learning.optimizers import Muon, learning_rate
+from llmenv.training.learning.optimizers import FactorisedAdam, Muon, learning_rate
 
 
 @pytest.mark.parametrize(
@@ -39,3 +39,17 @@ def test_muon_takes_hand_worked_steps_on_a_diagonal(shape):
         optimizer.step()
         expected = 0.95 * expected - 0.1 * 0.2 * 4**0.5 * quintic(direction)
         torch.testing.assert_close(weight.data, torch.zeros(shape).diagonal_scatter(expected))
+
+
+def test_a_factorised_embedding_moves_as_adam_moves_its_parts():
+    torch.manual_seed(0)
+    features, table, target = (torch.rand(6, 3) < 0.5).float(), torch.nn.Parameter(torch.randn(6, 4)), torch.randn(6, 4)
+    own, shared = table.detach().clone().requires_grad_(), torch.zeros(3, 4, requires_grad=True)
+    ours, plain = FactorisedAdam(table, features), torch.optim.Adam([own, shared], lr=0.05, betas=(0.9, 0.99))
+    ours.param_groups[0]["lr"] = 0.1
+    for _ in range(4):
+        for optimizer, weight in ((ours, table), (plain, own + features @ shared)):
+            optimizer.zero_grad()
+            (weight - target).square().sum().backward()
+            optimizer.step()
+    torch.testing.assert_close(table, own + features @ shared)

@@ -37,6 +37,8 @@ def test_two_ranks_give_the_gradient_of_one_process_and_resume_exactly(tmp_path)
         assert outcome(tmp_path / f"resumed-{fsdp}")[0] == outcome(tmp_path / f"whole-{fsdp}")[0]
     losses = [[line.get("loss", 0) for line in outcome(tmp_path / f"whole-{fsdp}")[1]] for fsdp in (False, True)]
     assert losses[0] == pytest.approx(losses[1], abs=1e-3)
+    saved = load_file(tmp_path / "bf16/model/model.safetensors")["transformer.wte.weight"]
+    assert saved.dtype == torch.float32 and not torch.equal(saved, saved.bfloat16().float())
     with pytest.raises(llmenv.InputError, match="written by 2 processes"):
         llmenv.train(resume=tmp_path / "whole-False")
 
