@@ -34,7 +34,7 @@ def estimate(trajectory: Trajectory, config: PPOConfig) -> None:
 
 def normalise(trajectory: Trajectory, world: World, *, centre: bool) -> None:
     """Scale the advantages by their spread over the valid steps of all ranks."""
-    valid = trajectory.advantage[trajectory.valid].double()
+    valid = trajectory.advantage[trajectory.valid].cpu().double()
     count, total, squares = world.sum([len(valid), float(valid.sum()), float(valid.square().sum())])
     mean = total / count if centre else 0.0
     trajectory.advantage = (trajectory.advantage - mean) / (max(squares / count - mean**2, 0.0) ** 0.5 + 1e-6)
