@@ -23,8 +23,8 @@ def random_move(board: chess.Board, rng: random.Random) -> str:
 
 
 class AgainstRandom(ChessEnv):
-    def __init__(self, rng: random.Random) -> None:
-        super().__init__(include_san=False, mask_actions=False)
+    def __init__(self, rng: random.Random, **options: bool) -> None:
+        super().__init__(**options)
         self.rng = rng
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -84,7 +84,7 @@ def make(rows: int) -> tuple[EnvBase, Callable[[TensorDictBase], TensorDictBase]
     workers: list[AgainstRandom] = []
 
     def worker() -> AgainstRandom:
-        workers.append(AgainstRandom(rng))
+        workers.append(AgainstRandom(rng, include_san=False, mask_actions=False))
         return workers[-1]
 
     games = SerialEnv(rows, worker)
