@@ -12,7 +12,8 @@ MATE = "6k1/5ppp/8/8/8/8/8/R3K3 w - - 0 1"
 
 @pytest.mark.parametrize("teacher", ["search", pytest.param("uci:stockfish,depth=2", marks=needs_stockfish)])
 def test_a_teachers_targets_cover_the_legal_moves_and_put_a_mate_first(teacher):
-    targets = build(**{"warmup.teacher": teacher}).warmup.source.label(Starts.of(Chess(), [MATE, None]))
+    trainer = build(**{"warmup.teacher": teacher})
+    targets = trainer.warmup.source.label(Starts.of(Chess(), [MATE, None]))
     words = Chess().notation("uci").words
     assert words[targets.moves[0, targets.shares[0].argmax()]] == "a1a8" and targets.shares[0].max() > 0.99
     taught = {words[move] for move in targets.moves[1, targets.shares[1] > 0].tolist()}
