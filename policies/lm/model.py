@@ -11,8 +11,9 @@ from torch.nn.functional import linear
 
 from llmenv.policies.lm.attention import Pass, Route, implementation, routed, windows_of
 from llmenv.policies.lm.cache import Cache, Plan
+from llmenv.policies.lm.packing import TreeBatch, batches, stack
 from llmenv.policies.lm.probe import why_slow
-from llmenv.policies.lm.trie import PrefixTrie, TreeBatch
+from llmenv.policies.lm.trie import PrefixTrie
 from llmenv.transforms.vocabulary import stop_tokens_of
 
 Result = TypeVar("Result")
@@ -101,12 +102,12 @@ class LanguageModel(nn.Module):
         tree, node = np.array(places).T
         found = []
         order = []
-        for batch in trie.batches(np.unique(tree).tolist(), budget):
-            stacked = trie.stack(batch, self.device)
-            rows = np.full(len(trie.trees), -1)
-            rows[batch] = np.arange(len(batch))
-            inside = np.flatnonzero(rows[tree] >= 0)
-            nodes = rows[tree[inside]] * stacked.tokens.shape[1] + node[inside]
+        for rows in batches(trie, np.unique(tree).tolist(), budget):
+            stacked = stack(trie, rows, self.device)
+            roots = np.full(len(trie.trees), -1)
+            roots[list(stacked.roots)] = list(stacked.roots.values())
+            inside = np.flatnonzero(roots[tree] >= 0)
+            nodes = roots[tree[inside]] + node[inside]
             found.append(self(stacked, torch.from_numpy(nodes).to(self.device), head))
             order.append(inside)
         return torch.cat(found)[torch.from_numpy(np.concatenate(order).argsort()).to(self.device)]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from llmenv.common.errors import InputError
 from llmenv.policies.lm.contexts import Edits
+from llmenv.policies.lm.packing import Row, batches, stack
 from llmenv.policies.lm.sampling import Sampling
 from llmenv.policies.lm.trie import PrefixTrie
 
@@ -66,13 +67,13 @@ class Steps:
         """How many steps lie in these trees."""
         return int(np.diff(self._bounds)[np.array(trees, np.int64)].sum())
 
-    def score(self, sampling: Sampling, trees: Sequence[int], **extras: Any) -> Scored:
-        """Score the steps in some trees with one pass. `extras` are the options of `Sampling.score`."""
+    def score(self, sampling: Sampling, rows: Sequence[Row], **extras: Any) -> Scored:
+        """Score the steps in some rows of trees with one pass. `extras` are the options of `Sampling.score`."""
         model = sampling.model
-        stacked = self.trie.stack(trees, model.device)
-        members = [self._order[self._bounds[tree] : self._bounds[tree + 1]] for tree in trees]
+        stacked = stack(self.trie, rows, model.device)
+        members = [self._order[self._bounds[tree] : self._bounds[tree + 1]] for tree in stacked.roots]
         steps = np.concatenate(members)
-        flat = np.repeat(np.arange(len(trees)) * stacked.tokens.shape[1], list(map(len, members))) + self._node[steps]
+        flat = np.repeat(list(stacked.roots.values()), list(map(len, members))) + self._node[steps]
         arrays = (steps, *np.unique(flat, return_inverse=True))
         index, nodes, inverse = (torch.from_numpy(array).to(model.device) for array in arrays)
         columns: list[Any] = [None if each is None else each.index_select(0, index) for each in self.columns]
@@ -86,7 +87,7 @@ class Steps:
     def score_all(self, sampling: Sampling, budget: int) -> tuple[Tensor, Tensor]:
         """[N] log-probabilities and [N] values, in passes of at most `budget` tokens. Both are 0 for idle steps."""
         both = torch.zeros(len(self._node), 2, device=sampling.model.device)
-        for trees in self.trie.batches(self.trees, budget):
-            scored = self.score(sampling, trees)
+        for rows in batches(self.trie, self.trees, budget):
+            scored = self.score(sampling, rows)
             both = both.index_copy(0, scored.index, torch.stack([scored.log_prob, scored.value], 1))
         return both[:, 0], both[:, 1]

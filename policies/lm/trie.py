@@ -2,11 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import NamedTuple
-
-import numpy as np
-import torch
-from torch import Tensor
 
 
 class Tree:
@@ -47,14 +42,6 @@ class Tree:
             tokens.append(self.tokens[node])
             node = self.parents[node]
         return tokens[::-1]
-
-
-class TreeBatch(NamedTuple):
-    """Trees padded into a batch."""
-
-    tokens: Tensor  # [S, L]
-    positions: Tensor  # [S, L]
-    mask: Tensor | None  # [S, 1, L, L] None if no tree has a fork.
 
 
 class PrefixTrie:
@@ -109,49 +96,3 @@ class PrefixTrie:
         self._by_prompt[prompt] = self._tree
         self.trees.append(Tree())
         self.trees[-1].grow(self._path, prompt)
-
-    def batches(self, numbers: Sequence[int], budget: int) -> list[list[int]]:
-        """Split trees into batches of like size, with at most `budget` tokens once padded (or one tree)."""
-        batches: list[list[int]] = []
-        for number in sorted(numbers, key=lambda number: -len(self.trees[number])):
-            width = len(self.trees[batches[-1][0]]) if batches else 0
-            if batches and width * (len(batches[-1]) + 1) <= budget and 2 * len(self.trees[number]) >= width:
-                batches[-1].append(number)
-            else:
-                batches.append([number])
-        return batches
-
-    def stack(self, numbers: Sequence[int], device: torch.device) -> TreeBatch:
-        trees = [self.trees[number] for number in numbers]
-        width = max(map(len, trees))
-        tokens, depths = np.zeros((2, len(trees), width), np.int64)
-        chain = np.arange(width) - 1
-        parents = np.tile(chain, (len(trees), 1))
-        for row, tree in enumerate(trees):
-            size = len(tree)
-            tokens[row, :size], depths[row, :size], parents[row, :size] = tree.tokens, tree.depths, tree.parents
-        forks = (parents != chain).any(0).nonzero()[0]
-        mask = None
-        if len(forks):
-            first, after = torch.from_numpy(_spans(parents, int(forks[0]))).to(device)[:, :, None, None]
-            mask = (first <= first.mT) & (first.mT < after)
-        return TreeBatch(torch.from_numpy(tokens).to(device), torch.from_numpy(depths).to(device), mask)
-
-
-def _spans(parents: np.ndarray, chain: int) -> np.ndarray:
-    """[2, S, L] Each node's number in depth-first order, and the number after its last descendant's.
-
-    A node sees those whose spans hold it. The first `chain` nodes of every tree are a plain chain.
-    """
-    count, width = parents.shape
-    flat = parents + width * np.arange(count)[:, None]
-    size = np.ones((count, width), np.int32)
-    offset = np.ones((count, width), np.int32)  # From the parent's number.
-    for node in range(width - 1, 0, -1):
-        offset[:, node] = size.take(flat[:, node])
-        size.put(flat[:, node], offset[:, node] + size[:, node])
-    first = np.zeros((count, width), np.int32)
-    first[:, 1:chain] = offset[:, 1:chain].cumsum(1)
-    for node in range(chain, width):
-        first[:, node] = first.take(flat[:, node]) + offset[:, node]
-    return np.stack([first, first + size])

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from llmenv.common.errors import RunError
+from llmenv.policies.lm import packing
 from llmenv.policies.lm.model import LanguageModel
 from llmenv.policies.lm.sampling import Sampling
 from llmenv.policies.lm.scoring import Scored, Steps
@@ -52,7 +53,7 @@ class Learner:
 
         `extras` are the options of `Sampling.score`.
         """
-        batches = steps.trie.batches(trees, self.config.tokens_per_pass)
+        batches = packing.batches(steps.trie, trees, self.config.tokens_per_pass)
         (total,) = self.world.sum([steps.count(trees)])
         # Shards are gathered in every pass, so a rank that has run out repeats a tree at no weight.
         (passes,) = self.world.max([len(batches)]) if self.sharded else [max(1, len(batches))]
@@ -61,7 +62,7 @@ class Learner:
         self.model.zero_grad()
         for number in range(int(passes)):
             real = number < len(batches)
-            scored = steps.score(sampling, batches[number] if real else [0], **extras)
+            scored = steps.score(sampling, batches[number] if real else [[0]], **extras)
             parts = {name: value * real for name, value in loss(scored).items()}
             (parts["loss"] * scale).backward()
             sums = {name: sums.get(name, 0) + value.detach() for name, value in parts.items()}

@@ -17,7 +17,7 @@ from tests.support.runs import WINDOWS, accumulate, build, collect
 
 def score(trainer, trajectory, **options):
     steps = trajectory.steps()
-    return steps.score(trainer.ppo.sampling, steps.trees, **options)
+    return steps.score(trainer.ppo.sampling, [[tree] for tree in steps.trees], **options)
 
 
 def watch(trainer):

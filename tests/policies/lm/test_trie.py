@@ -1,5 +1,8 @@
+import random
+
 import torch
 
+from llmenv.policies.lm.packing import batches, stack
 from llmenv.policies.lm.trie import PrefixTrie
 
 CPU = torch.device("cpu")
@@ -9,7 +12,7 @@ def test_a_rolled_back_attempt_is_a_branch_that_later_tokens_cannot_see():
     trie = PrefixTrie()
     places = [trie.edit(0, [7, 8]), trie.edit(2, [1]), trie.edit(1, [8]), trie.edit(2, [2])]
     assert places == [(0, 1), (0, 2), (0, 1), (0, 3)]
-    trees = trie.stack([0], CPU)
+    trees = stack(trie, [[0]], CPU)
     assert trees.tokens.tolist() == [[7, 8, 1, 2]]
     assert trees.positions.tolist() == [[0, 1, 2, 2]]
     assert trees.mask[0, 0].int().tolist() == [[1, 0, 0, 0], [1, 1, 0, 0], [1, 1, 1, 0], [1, 1, 0, 1]]
@@ -26,11 +29,30 @@ def test_without_forks_a_branch_starts_a_new_chain():
     trie = PrefixTrie(forks=False)
     trie.edit(0, [7, 8, 1])
     assert trie.edit(2, [2]) == (1, 2)
-    assert trie.stack([0, 1], CPU).mask is None
+    assert stack(trie, batches(trie, [0, 1], 64)[0], CPU).mask is None
 
 
-def test_batches_keep_to_the_budget():
+def test_batches_keep_to_the_budget_and_short_trees_share_rows():
     trie = PrefixTrie()
-    for size in (10, 30, 9, 100, 28):
+    for size in (10, 30, 9, 200, 28, 20):
         trie.edit(0, [size] * size)
-    assert trie.batches(range(5), 64) == [[3], [1, 4], [0, 2]]
+    assert batches(trie, range(6), 64) == [[[3]], [[1], [5, 0]], [[4], [2]]]
+
+
+def test_in_a_packed_row_each_node_sees_its_own_context_and_nothing_else():
+    rng, trie = random.Random(0), PrefixTrie()
+    for _ in range(40):
+        size = rng.randint(1, 30)
+        trie.edit(0, rng.choices(range(999), k=size))
+        for _ in range(rng.randrange(4)):
+            trie.edit(rng.randint(1, size), rng.choices(range(999), k=size % 5 + 1))
+            size = 1
+    (rows,) = batches(trie, range(len(trie.trees)), 4096)
+    packed = stack(trie, rows, CPU)
+    assert max(map(len, rows)) > 2 and len(packed.roots) == len(trie.trees)
+    for number, root in packed.roots.items():
+        row, start = divmod(root, packed.tokens.shape[1])
+        for node in range(len(trie.trees[number])):
+            context = trie.context(number, node)
+            assert packed.tokens[row, packed.mask[row, 0, start + node]].tolist() == context
+            assert packed.positions[row, start + node] == len(context) - 1

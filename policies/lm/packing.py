@@ -1,0 +1,95 @@
+"""Trees laid out for forward passes: short ones packed into rows, and rows of like length into batches."""
+
+from bisect import bisect_left, insort
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llmenv.policies.lm.trie import PrefixTrie
+
+Row = list[int]
+"""The numbers of the trees that share one sequence."""
+
+_PACKED = 128  # Longer trees keep a row each, since attention is quadratic in a row's length.
+
+
+class TreeBatch(NamedTuple):
+    """Rows of trees, padded to one length."""
+
+    tokens: Tensor  # [R, L]
+    positions: Tensor  # [R, L]
+    mask: Tensor | None  # [R, 1, L, L] None if each row is one plain chain.
+    roots: dict[int, int]  # By a tree's number, the index of its first node in the flattened rows.
+
+
+def batches(trie: PrefixTrie, numbers: Sequence[int], budget: int) -> list[list[Row]]:
+    """Split trees into batches with at most `budget` tokens once padded (or one row)."""
+    found: list[list[Row]] = []
+    width = 0
+    for size, row in sorted(_pack(trie, numbers), key=lambda each: -each[0]):
+        # A short row costs less as padding than as a pass of its own.
+        if found and width * (len(found[-1]) + 1) <= budget and (2 * size >= width or width <= _PACKED):
+            found[-1].append(row)
+        else:
+            found.append([row])
+            width = size
+    return found
+
+
+def stack(trie: PrefixTrie, rows: Sequence[Row], device: torch.device) -> TreeBatch:
+    width = max(sum(len(trie.trees[number]) for number in row) for row in rows)
+    tokens, depths, starts = np.zeros((3, len(rows), width), np.int64)
+    chain = np.arange(width) - 1
+    parents = np.tile(chain, (len(rows), 1))
+    roots = {}
+    for line, row in enumerate(rows):
+        start = 0
+        for number in row:
+            tree = trie.trees[number]
+            place = line, slice(start, start + len(tree))
+            tokens[place], depths[place], parents[place], starts[place] = tree.tokens, tree.depths, tree.parents, start
+            parents[place] += start  # A root thus hangs from the node before it, and `starts` hides that tree.
+            roots[number] = line * width + start
+            start += len(tree)
+    forks = (parents != chain).any(0).nonzero()[0]
+    mask = None
+    if len(forks) or starts.any():
+        spans = _spans(parents, int(forks[0]) if len(forks) else width)
+        first, after, root = torch.from_numpy(np.stack([*spans, starts])).to(device)[:, :, None, None]
+        mask = (first <= first.mT) & (first.mT < after) & (torch.arange(width, device=device) >= root.mT)
+    return TreeBatch(torch.from_numpy(tokens).to(device), torch.from_numpy(depths).to(device), mask, roots)
+
+
+def _pack(trie: PrefixTrie, numbers: Sequence[int]) -> list[tuple[int, Row]]:
+    """Rows and their lengths, by best-fit decreasing. No row grows longer than the longest tree that is packed."""
+    sizes = sorted(((len(trie.trees[number]), number) for number in numbers), reverse=True)
+    limit = _PACKED if trie.forks else 0
+    width = next((size for size, _ in sizes if size <= limit), 0)
+    rows: list[tuple[int, Row]] = []  # By the room that is left.
+    for size, number in sizes:
+        fit = bisect_left(rows, size, key=lambda each: each[0])
+        room, row = rows.pop(fit) if fit < len(rows) else (width, [])
+        insort(rows, (room - size, [*row, number]), key=lambda each: each[0])
+    return [(width - room, row) for room, row in rows]
+
+
+def _spans(parents: np.ndarray, chain: int) -> np.ndarray:
+    """[2, R, L] Each node's number in depth-first order, and the number after its last descendant's.
+
+    A node sees those whose spans hold it. The first `chain` nodes of every row are a plain chain.
+    """
+    count, width = parents.shape
+    flat = parents + width * np.arange(count)[:, None]
+    size = np.ones((count, width), np.int32)
+    offset = np.ones((count, width), np.int32)  # From the parent's number.
+    for node in range(width - 1, 0, -1):
+        offset[:, node] = size.take(flat[:, node])
+        size.put(flat[:, node], offset[:, node] + size[:, node])
+    first = np.zeros((count, width), np.int32)
+    first[:, 1:chain] = offset[:, 1:chain].cumsum(1)
+    for node in range(chain, width):
+        first[:, node] = first.take(flat[:, node]) + offset[:, node]
+    return np.stack([first, first + size])
