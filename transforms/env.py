@@ -192,10 +192,14 @@ class TokenEnv(TransformedEnv):
             return self.transform._step(tensordict, self.base_env._skip_tensordict(tensordict))
         return self._step(tensordict.copy().set("_step", torch.zeros_like(self.games.cut)))
 
-    @staticmethod
-    def _merge(mask: Tensor, new: TensorDictBase, old: TensorDictBase) -> TensorDictBase:
-        kept = leaves(old)
-        return old.copy().update({k: select(mask, v, kept[k]) if k in kept else v for k, v in leaves(new).items()})
+    def _merge(self, mask: Tensor, new: TensorDictBase, old: TensorDictBase) -> TensorDictBase:
+        rows, kept = self.games.rows(mask), leaves(old)
+
+        def merge(new: Any, old: Any) -> Any:
+            alike = isinstance(new, Tensor) and (new.shape, new.dtype) == (old.shape, old.dtype)
+            return rows.put(old, rows.take(new)) if alike else select(mask, new, old)
+
+        return old.copy().update({k: merge(v, kept[k]) if k in kept else v for k, v in leaves(new).items()})
 
     def _find(self, kind: type[Any]) -> Any:
         return next(each for each in self.transform if isinstance(each, kind))

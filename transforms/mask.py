@@ -25,7 +25,9 @@ class LegalMask(GameTransform):
         lexicon, device = append.reader.lexicon, self.games.device
         self.tokens = torch.tensor(lexicon.tokens).to(device)
         self._end, self._depths = lexicon.end_column, lexicon.continuations.shape[1]
-        self._continuations = lexicon.continuations.flatten(0, 1).to(device)
+        self._continuations = columns = lexicon.continuations.flatten(0, 1).to(device)
+        self._goes_on = columns[:, 0] < len(self.tokens)
+        self._unpadded = torch.where(columns < len(self.tokens), columns, columns[:, :1])
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         return self._write(next_tensordict, self.current())
@@ -42,22 +44,27 @@ class LegalMask(GameTransform):
     def _find(self, words: Tensor, span: Span) -> Tensor:
         """[R, K] The columns that carry on any of the legal `words` [R, M] that lie in the span."""
         alive = (words >= span.low.int()[:, None]) & (words < span.high.int()[:, None])
-        width = len(self.tokens) + 1
-        mask = torch.zeros(len(words), width, dtype=torch.bool, device=words.device)
-        if self.games.compact:
-            place = alive.view(-1).nonzero().squeeze(1)
-            row = place // words.shape[1]
-            key = words.view(-1).index_select(0, place) * self._depths + span.depth.index_select(0, row)
-            mask.view(-1).scatter_(
-                0, self._continuations.index_select(0, key).add_(row[:, None] * width).view(-1), True
-            )
-        else:
-            key = torch.where(alive, words * self._depths + span.depth[:, None], len(self._continuations) - 1)
-            mask.scatter_(1, self._continuations[key].flatten(1), True)
-        mask = mask[:, :-1].contiguous()
+        mask, stuck = (self._gather if self.games.compact else self._scatter)(words, span.depth, alive)
         # An attempt that no move can save, or a finished game, may only end.
-        mask[:, self._end] |= ~mask.any(1)
+        mask[:, self._end] |= stuck
         return mask
+
+    def _scatter(self, words: Tensor, depth: Tensor, alive: Tensor) -> tuple[Tensor, Tensor]:
+        """The mask and [R] its empty rows, with fixed shapes: padding goes to a spare column."""
+        key = torch.where(alive, words * self._depths + depth[:, None], len(self._continuations) - 1)
+        mask = alive.new_zeros(len(words), len(self.tokens) + 1).scatter_(1, self._continuations[key].flatten(1), True)
+        return mask[:, :-1].contiguous(), ~mask[:, :-1].any(1)
+
+    def _gather(self, words: Tensor, depth: Tensor, alive: Tensor) -> tuple[Tensor, Tensor]:
+        """The same from the `alive` words alone, without a pass over the whole mask."""
+        place = alive.view(-1).nonzero().squeeze(1)
+        row = place // words.shape[1]
+        key = words.view(-1).index_select(0, place) * self._depths + depth.index_select(0, row)
+        if not (goes_on := self._goes_on.index_select(0, key)).all():
+            row, key = row[goes_on], key[goes_on]
+        mask = alive.new_zeros(len(words), len(self.tokens))
+        mask.view(-1).scatter_(0, self._unpadded.index_select(0, key).add_(row[:, None] * mask.shape[1]).view(-1), True)
+        return mask, alive.new_ones(len(words)).index_fill_(0, row, False)
 
     def _write(self, td: TensorDictBase, mask: Tensor) -> TensorDictBase:
         if (answering := self.append.reader.answering()) is not None:

@@ -15,10 +15,14 @@ THREAT = 0.7
 """The share of its value that the dearest piece under attack counts as lost."""
 MOBILITY = 0.35
 """For each nat of the number of replies."""
-CHECK, CHECK_WHEN_WON = 0.25, 1.0
-"""A check cannot stalemate, so in a won ending it is the habit that a weak pupil most needs."""
-REPETITION = 1.0
-"""For a position that has been on the board before."""
+CHECK, CHECK_WHEN_WON = 0.25, 1.5
+"""A check cannot stalemate, so in a won game it is the habit that a weak pupil most needs."""
+SMOTHERING = 1.0
+"""For leaving one or two replies without a check: a pupil that copies such moves often leaves none."""
+REPETITION = 3.0
+"""For a position that has been on the board before. It outweighs a check."""
+ENOUGH, SURPLUS = 12.0, 0.1
+"""A lead that wins, and what each further pawn counts. More queens bring more stalemates, and hardly more mates."""
 PAWN_STEP = 0.1
 """For each rank that a pawn has advanced."""
 EDGE, CLOSENESS = 0.5, 0.3
@@ -64,9 +68,12 @@ def appraise(boards: Boards) -> Tensor:
     for value, pieces in ((1, other.pawns), (3, other.minors), (5, other.rooks), (9, other.queens)):
         threat = threat.masked_fill(as_tensor(pieces & reach[:, 0] != 0), value)
     repeated = (boards.seen[:, 1:] == boards.seen[:, :1]).any(1)
-    check = torch.where(_is_won(other.material, mover.material), CHECK_WHEN_WON, CHECK)
-    pressure = check * (boards.mark > 0) - MOBILITY * boards.count.clamp(min=1).log()
-    return pressure - _lead(mover, other) - _cornering(mover, other) - THREAT * threat - REPETITION * repeated
+    lead = -_lead(mover, other) - THREAT * threat
+    lead = lead.minimum(ENOUGH + SURPLUS * (lead - ENOUGH))
+    won = _is_won(other.material, mover.material) | (other.material - mover.material >= ENOUGH)
+    check = torch.where(boards.mark > 0, torch.where(won, CHECK_WHEN_WON, CHECK), -SMOTHERING * (boards.count <= 2))
+    pressure = check - MOBILITY * boards.count.clamp(min=1).log()
+    return lead + pressure - _cornering(mover, other) - REPETITION * repeated
 
 
 def _armies(boards: Boards) -> tuple[_Army, _Army]:

@@ -18,12 +18,15 @@ def material(board, color):
 
 def standing(board, color):
     ranks = [chess.square_rank(square) for square in board.pieces(chess.PAWN, color)]
-    total = material(board, color) + 0.1 * sum(rank - 1 if color else 6 - rank for rank in ranks)
-    if material(board, not color) <= min(3, material(board, color) - 5):
-        king = board.king(not color)
-        total += 0.3 * (14 - chess.square_manhattan_distance(board.king(color), king))
-        total += 0.5 * (abs(chess.square_file(king) - 3.5) + abs(chess.square_rank(king) - 3.5) - 1)
-    return total
+    return material(board, color) + 0.1 * sum(rank - 1 if color else 6 - rank for rank in ranks)
+
+
+def cornering(board, color):
+    if material(board, not color) > min(3, material(board, color) - 5):
+        return 0
+    king = board.king(not color)
+    closeness = 14 - chess.square_manhattan_distance(board.king(color), king)
+    return 0.3 * closeness + 0.5 * (abs(chess.square_file(king) - 3.5) + abs(chess.square_rank(king) - 3.5) - 1)
 
 
 def plain_score(board, move, depth):
@@ -36,9 +39,15 @@ def plain_score(board, move, depth):
         score = 0
     else:
         threat = max(VALUES.get(board.piece_type_at(reply.to_square), 0) for reply in replies)
-        score = standing(board, mover) - standing(board, not mover) - 0.7 * threat - board.is_repetition(2)
-        won = material(board, not mover) <= min(3, material(board, mover) - 5)
-        score += (1 if won else 0.25) * board.is_check() - 0.35 * math.log(len(replies))
+        lead = standing(board, mover) - standing(board, not mover) - 0.7 * threat
+        score = lead if lead < 12 else 12 + (lead - 12) / 10
+        score += cornering(board, mover) - cornering(board, not mover)
+        score -= 3 * board.is_repetition(2) + 0.35 * math.log(len(replies))
+        if board.is_check():
+            ahead = material(board, mover) - material(board, not mover)
+            score += 1.5 if ahead >= 12 or (ahead >= 5 and material(board, not mover) <= 3) else 0.25
+        elif len(replies) <= 2:
+            score -= 1
         if depth > 1:
             score = (score - max(plain_score(board, reply, 1) for reply in replies)) / 2
     board.pop()
