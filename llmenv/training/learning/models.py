@@ -52,9 +52,10 @@ def build_model(config: TrainConfig, game: Game, style: Style) -> tuple[Language
 
 
 def _cpu_gains(model: LanguageModel) -> bool:
-    """Whether bfloat16 is faster here. It is many times slower on a CPU that lacks it, and casts cost time."""
+    """Whether bfloat16 is faster here. Casts cost time, and Intel's cores multiply faster in it only with AMX."""
     features = torch.cpu.get_capabilities()
-    return model.width >= 512 and bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+    vectors = features.get("avx512_bf16") and "Intel" not in features.get("cpu_name", "")
+    return model.width >= 512 and bool(vectors or features.get("amx_bf16"))
 
 
 def blocks(model: LanguageModel) -> list[nn.Module]:

@@ -121,6 +121,20 @@ def test_lora_is_merged_into_a_plain_model_and_its_reference_is_the_original(tmp
     assert changed == {name for name in before if "_proj" in name}
 
 
+@pytest.mark.parametrize(
+    ("cpu", "expected"),
+    [
+        ({"cpu_name": "AMD EPYC", "avx512_bf16": True}, True),
+        ({"cpu_name": "AMD EPYC", "avx512_bf16": False}, False),
+        ({"cpu_name": "Intel Xeon", "avx512_bf16": True, "amx_bf16": True}, True),
+        ({"cpu_name": "Intel Xeon", "avx512_bf16": True, "amx_bf16": False}, False),
+    ],
+)
+def test_auto_precision_is_bf16_only_on_a_cpu_that_is_faster_in_it(cpu, expected, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: cpu)
+    assert build(**{"model.width": 512, "model.expansion": 1}).learner.actor.bf16 is expected
+
+
 def test_bf16_keeps_the_first_ratio_near_one(tmp_path):
     errors = [line["first_ratio_error"] for line in lines(train(tmp_path, settings={"precision": "bf16"}))]
     assert max(errors) < 0.02
