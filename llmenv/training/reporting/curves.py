@@ -78,6 +78,7 @@ def _plot_series(axes: Any, title: str, lines: list[dict[str, Any]], colors: dic
     if len(colors) > 1:
         axes.legend(fontsize=8, frameon=False)
     axes.set_title(title, fontsize=10, loc="left")
+    axes.locator_params("x", nbins=5)
     axes.set_xlabel(f"{_STEPS[lines[0]['phase']]} (above: minutes)", fontsize=9)
     marks = lines[:: max(1, len(lines) // 4)]
     axes.secondary_xaxis("top").set_xticks(
