@@ -22,6 +22,8 @@ from llmenv.evaluation.matches import DECISIVE_LEAD, Match
 from llmenv.evaluation.plots import rating_chart
 from llmenv.evaluation.rating.fit import fit
 
+_COLUMNS = 7  # Of the cross-table in one block, so that no score is split in a terminal 80 wide.
+
 
 class Anchor(NamedTuple):
     """A rung whose rating on an engine's own scale is known."""
@@ -154,7 +156,10 @@ class Ratings:
 
     def __rich__(self) -> RenderableType:
         bold = [not rating.ladder for rating in self.ratings]
-        tables = (_rich_table(self.table(), bold), Text(), _rich_table(self.cross_table(), bold), Text())
+        tables: list[RenderableType] = [_rich_table(self.table(), bold), Text()]
+        cross = self.cross_table()
+        for first in range(1, len(cross), _COLUMNS):
+            tables += [_rich_table([[row[0], *row[first : first + _COLUMNS]] for row in cross], bold), Text()]
         return Group(*tables, *map(Text, self.notes()))
 
     def __repr__(self) -> str:

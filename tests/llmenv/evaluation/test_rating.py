@@ -1,5 +1,7 @@
 import json
 from collections import Counter
+from dataclasses import replace
+from itertools import pairwise
 
 import chess.pgn
 import numpy as np
@@ -77,6 +79,16 @@ def test_a_player_that_loses_every_game_has_a_finite_rating_and_its_name_stays_t
     assert -1500 < result["<b>[red]"].elo.value < -200
     assert "<b>[red]" in repr(result) and "&lt;b&gt;[red]" in result._repr_html_()
     assert "search,depth=1" not in repr(result)
+
+
+def test_a_wide_cross_table_is_printed_with_every_score_whole():
+    result = llmenv.rate("greedy", games=2, max_moves=2)
+    (match, *_) = result.matches.values()
+    match = replace(match, played=match.played * 50)
+    names = ["random", *(f"player{number}" for number in range(12))]
+    wide = replace(result, players=names[1:], matches=dict.fromkeys(pairwise(names), match))
+    scores = [cell for row in wide.cross_table() for cell in row if "/" in cell]
+    assert len(scores) == 24 and sorted(word for word in str(wide).split() if "/" in word) == sorted(scores)
 
 
 def test_the_checkpoints_of_a_run_come_in_the_order_of_training(tmp_path):
