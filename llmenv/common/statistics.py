@@ -86,8 +86,11 @@ class Estimate:
 
 def mean(values: Sequence[float], least: float = -math.inf, most: float = math.inf) -> Estimate:
     """The mean of independent values, with Student's interval cut to the range that they can have."""
-    if len(set(values)) < 2:  # Without any spread, nothing tells how far off the mean may be.
-        return Estimate(fmean(values) if values else None, len(values))
+    if len(set(values)) < 2:  # Without any spread, only a range tells how far off the mean may be.
+        if not values or math.isinf(most - least):
+            return Estimate(fmean(values) if values else None, len(values))
+        low, high = _wilson((values[0] - least) / (most - least), len(values))
+        return Estimate(fmean(values), len(values), (least + low * (most - least), least + high * (most - least)))
     centre = fmean(values)
     spread = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / math.sqrt(len(values))
     return Estimate(centre, len(values), (max(least, centre - spread), min(most, centre + spread)))

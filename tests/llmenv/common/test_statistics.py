@@ -67,3 +67,9 @@ def test_elo_intervals_cover_the_truth_with_draws_and_lopsided_openings(draws, b
     truth = 400 * math.log10(share / (1 - share))
     intervals = [elo([[points(0.6 + bias), points(0.6 - bias)] for _ in range(60)]).interval for _ in range(1000)]
     assert 0.92 <= sum(low <= truth <= high for low, high in intervals) / 1000 <= 0.98
+
+
+def test_a_clean_sweep_has_the_interval_of_a_rate():
+    assert mean([1.0] * 20, least=0, most=1).interval == pytest.approx((0.8389, 1), abs=1e-4)
+    assert mean([0] * 20, least=0, most=8).interval == pytest.approx((0, 8 * 0.1611), abs=1e-3)
+    assert mean([1.0] * 20).interval is None
