@@ -139,7 +139,8 @@ def _settle(ranks: Array, ply: Array, clock: Array, seen: Sequence[Tensor], clai
     ending = stuck * STALEMATE
     if claims:
         repeated = (earlier == key).sum(1, dtype=xp.uint8) >= 2
-        ending = xp.where(stuck, ending, xp.where(clock >= 100, FIFTY_MOVES, repeated * REPETITION))
+        fifty = clock >= 100  # Nested `where`s here compile wrongly to AVX2 on a CPU that has AVX-512.
+        ending = ending + (fifty & ~stuck) * FIFTY_MOVES + (repeated & ~(fifty | stuck)) * REPETITION
         ending = xp.where(found.insufficient, INSUFFICIENT, ending)
     fields = {
         "ply": ply,
