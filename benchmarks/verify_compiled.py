@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 
 import torch
 
@@ -46,4 +47,6 @@ if __name__ == "__main__":
     offered = torch.cpu.get_capabilities()
     for name in ["default"] + ["avx2"] * bool(offered.get("avx2")) + ["avx512"] * bool(offered.get("avx512_f")):
         command = [sys.executable, "-m", "benchmarks.verify_compiled"]
-        subprocess.run(command, env=os.environ | {"ATEN_CPU_CAPABILITY": name}, check=True)
+        with tempfile.TemporaryDirectory() as cache:  # Inductor would reuse code that it wrote for another set.
+            variables = {"ATEN_CPU_CAPABILITY": name, "TORCHINDUCTOR_CACHE_DIR": cache}
+            subprocess.run(command, env=os.environ | variables, check=True)
