@@ -37,13 +37,14 @@ wheels:
 # It uses the machine's own torch and transformers, and no network.
 gpu-check:
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target .gpu-check wheels/*.whl
+	-$(CC) -O3 -shared -fPIC games/chess/kernels.c -o games/chess/_kernels.so
 	PYTHONPATH=$(CURDIR):$(CURDIR)/.gpu-check HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "llmenv needs Python 3.11 or later: pass PYTHON=...")'
 	$(PYTHON) -m venv .venv
 
-.venv/.base: pyproject.toml constraints.txt | $(BIN)/python
+.venv/.base: pyproject.toml constraints.txt games/chess/kernels.c | $(BIN)/python
 	@echo "Installing PyTorch and the rest into .venv. This takes a few minutes, once."
 	$(INSTALL) .
 	touch $@

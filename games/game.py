@@ -17,6 +17,7 @@ from llmenv.common.files.skips import Skips
 from llmenv.common.quoting import quote
 from llmenv.games.puzzle import Puzzle
 from llmenv.games.record import Record
+from llmenv.games.rows import Rows
 from llmenv.games.state import State
 from llmenv.games.styles import Notation, Style
 
@@ -99,6 +100,10 @@ class Game(ABC, Generic[S]):
     @abstractmethod
     def play(self, state: S, move: Tensor) -> S:
         """The positions after one legal `move` [B] each."""
+
+    def play_rows(self, state: S, move: Tensor, rows: Rows) -> S:
+        """All the positions, of which the selected `rows` have had their `move` [B]."""
+        return rows.put(state, self.play(rows.take(state), rows.take(move)))
 
     def nth(self, state: S, index: Tensor) -> Tensor:
         """[B] The move at `index` [B] in each row's `legal` list."""

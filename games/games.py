@@ -158,10 +158,7 @@ class Games(Stateful):
         rows = self.rows(mask)
         if rows.empty:
             return
-        after = self.game.play(self.states(rows), rows.take(move))
-        self.state = rows.put(self.state, after)
-        if rows.index is not None:
-            self._selected = self.state, rows.index, after
+        self.state = self.game.play_rows(self.state, move, rows)
         # Rows that do not move write past their last move, which is harmless.
         column, entry = self.played.clamp(max=self.capacity)[:, None], history.entry(move, self.state.mark)
         write = self.moves.scatter_ if self.compact else self.moves.scatter

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from llmenv.common.errors import InputError
-from llmenv.games.chess import pieces
-from llmenv.games.chess.arrays import Array, as_array, as_tensor, cast, count_bits, flipped, prefers_numpy, rows_of
+from llmenv.games.chess import kernels, pieces
 from llmenv.games.chess.drawing import draw_board
 from llmenv.games.chess.fen import parse_fen
 from llmenv.games.chess.listing import Lister
-from llmenv.games.chess.movegen import survey
+from llmenv.games.chess.movegen import count_bits, survey
 from llmenv.games.chess.moves import notations
 from llmenv.games.chess.pieces import FLAG, MINE, OCCUPIED
-from llmenv.games.chess.tables import Tables, tables_for
+from llmenv.games.chess.tables import Tables, tables
 from llmenv.games.game import PLAYING, Ending
 from llmenv.games.noise import signed
+from llmenv.games.rows import Rows
 from llmenv.games.state import State
 
 ENDINGS = (
@@ -77,7 +77,7 @@ class Boards(State):
         ply = torch.tensor([parsed[fen].ply() for fen in fens], dtype=torch.int64)
         clock = torch.tensor([parsed[fen].halfmove_clock for fen in fens], dtype=torch.int64)
         seen = torch.zeros(2, len(fens), _MEMORY, dtype=torch.int64).unbind()
-        boards = _settle(as_array(ranks), as_array(ply), as_array(clock), seen, True, tables_for(ranks))
+        boards = _settle(ranks, ply, clock, seen, True, tables(ranks.device))
         for row in (boards.count > MAX_LEGAL).nonzero().flatten().tolist():
             raise InputError(f"FEN {fens[row]!r} has more than {MAX_LEGAL} legal moves")
         return boards.to(torch.device(device))
@@ -101,64 +101,85 @@ class Boards(State):
     def _repr_html_(self) -> str:
         return "".join(map(draw_board, self.take(torch.arange(min(len(self), 8), device=self.ply.device)).fens()))
 
-    def _lister(self) -> Lister:
-        squares, occupied, targets, totals = map(as_array, (self.squares, self.occupied, self.targets, self.totals))
-        return Lister(squares, occupied, targets, totals, tables_for(self.ply))
+
+_FIELDS = Boards.__match_args__
 
 
 def legal(boards: Boards, width: int) -> Tensor:
-    lister = boards._lister()  # It must list every move, as each one's SAN depends on the others.
-    if prefers_numpy(boards.ply):
-        codes: Array = lister.first_of_numpy(max(width, lister.totals[:, -1].max(initial=1)))[:, :width]
-    else:
-        codes = lister.first_of_tensors(max(width, MAX_LEGAL))[:, :width]
-    return as_tensor(codes + ((codes != 0) & as_array(boards.ply)[:, None]))
+    t = tables(boards.ply.device)
+    if t.launch:
+        return kernels.list_moves(_listed(boards), torch.zeros_like(boards.ply), width)
+    # Every move must be listed, as each one's SAN depends on the others.
+    known = boards.ply.is_cpu and len(boards) and not torch.compiler.is_compiling()
+    most = max(width, int(boards.count.max()) if known else MAX_LEGAL)
+    codes = Lister(*_listed(boards)[1:], boards.totals, t).first(most)[:, :width]
+    return codes + ((codes != 0) & boards.ply[:, None])
 
 
 def nth(boards: Boards, index: Tensor) -> Tensor:
-    return as_tensor(boards._lister().nth(as_array(index)) + (as_array(boards.ply) & 1))
+    t = tables(boards.ply.device)
+    if t.launch:
+        return kernels.list_moves(_listed(boards), index.long(), 1)[:, 0]
+    code = Lister(*_listed(boards)[1:], boards.totals, t).nth(index)
+    return code + ((code != 0) & boards.ply)
+
+
+def _listed(boards: Boards) -> list[Tensor]:
+    return [boards.ply, boards.squares, boards.occupied, boards.targets]
 
 
 def play(boards: Boards, move: Tensor, claims: bool = True) -> Boards:
-    t, index = tables_for(move), as_array(move) >> 3
-    ranks = as_array(boards.squares).view(t.xp.int64) & rows_of(t.keep, index) | rows_of(t.put, index)
-    ranks = flipped(ranks ^ ((ranks & _OCCUPIED_BITS) << 1))  # The other side's view.
-    clock = (as_array(boards.clock) + 1) * t.reversible.take(index)
-    return _settle(ranks, as_array(boards.ply) + 1, clock, (boards.seen_by_other, boards.seen), claims, t)
+    t = tables(move.device)
+    if t.launch:
+        return _play_by_kernel(boards, move, torch.ones_like(move, dtype=torch.bool), claims)
+    index = move >> 3
+    ranks = boards.squares.view(torch.int64) & t.keep.index_select(0, index) | t.put.index_select(0, index)
+    ranks = (ranks ^ ((ranks & _OCCUPIED_BITS) << 1)).flip(1)  # The other side's view.
+    clock = (boards.clock + 1) * t.reversible[index]
+    return _settle(ranks, boards.ply + 1, clock, (boards.seen_by_other, boards.seen), claims, t)
 
 
-def _settle(ranks: Array, ply: Array, clock: Array, seen: Sequence[Tensor], claims: bool, t: Tables) -> Boards:
+def play_rows(boards: Boards, move: Tensor, rows: Rows, claims: bool = True) -> Boards:
+    if tables(move.device).launch:
+        return _play_by_kernel(boards, move, rows.mask, claims)
+    return rows.put(boards, play(rows.take(boards), rows.take(move), claims))
+
+
+def _play_by_kernel(boards: Boards, move: Tensor, mask: Tensor, claims: bool) -> Boards:
+    return Boards(*kernels.play([getattr(boards, name) for name in _FIELDS], move.long(), mask, claims))
+
+
+def _settle(ranks: Tensor, ply: Tensor, clock: Tensor, seen: Sequence[Tensor], claims: bool, t: Tables) -> Boards:
     """Work out the moves and the outcome of placements [B, 8] that follow those `seen` by mover and other."""
-    xp, found, earlier = t.xp, survey(ranks, t), as_array(seen[0])
+    found, earlier = survey(ranks, t), seen[0]
     # An en passant square makes positions differ only if the capture is legal.
     ranks = ranks & ~(t.sixth_rank_flags * ~found.en_passant[:, None])
-    totals = count_bits(found.targets).cumsum(1, dtype=xp.int64)
+    totals = count_bits(found.targets).cumsum(1)
     stuck = totals[:, -1] == 0
     mate = stuck & found.check
     key = _hash(ranks, t)
     ending = stuck * STALEMATE
     if claims:
-        repeated = (earlier == key).sum(1, dtype=xp.uint8) >= 2
+        repeated = (earlier == key).sum(1, dtype=torch.uint8) >= 2
         fifty = clock >= 100  # Nested `where`s here compile wrongly to AVX2 on a CPU that has AVX-512.
         ending = ending + (fifty & ~stuck) * FIFTY_MOVES + (repeated & ~(fifty | stuck)) * REPETITION
-        ending = xp.where(found.insufficient, INSUFFICIENT, ending)
-    fields = {
-        "ply": ply,
-        "count": totals[:, -1] + 0,  # A contiguous copy.
-        "mark": cast(found.check, xp.int64) + mate,
-        "ending": xp.where(mate, CHECKMATE, ending),
-        "squares": ranks.view(xp.uint8),
-        "clock": clock,
-        "seen": xp.concatenate([key, earlier[:, :-1]], 1),
-        "seen_by_other": seen[1],
-        "occupied": found.occupied,
-        "targets": found.targets,
-        "totals": totals,
-    }
-    return Boards(**{name: as_tensor(field) for name, field in fields.items()})
+        ending = torch.where(found.insufficient, INSUFFICIENT, ending)
+    return Boards(
+        ply=ply,
+        count=totals[:, -1] + 0,  # A contiguous copy.
+        mark=found.check.long() + mate,
+        ending=torch.where(mate, CHECKMATE, ending),
+        squares=ranks.view(torch.uint8),
+        clock=clock,
+        seen=torch.cat([key, earlier[:, :-1]], 1),
+        seen_by_other=seen[1],
+        occupied=found.occupied,
+        targets=found.targets,
+        totals=totals,
+    )
 
 
-def _hash(ranks: Array, t: Tables) -> Array:
+def _hash(ranks: Tensor, t: Tables) -> Tensor:
     """[B, 1] Castling and en passant rights are flags on squares, so they count."""
     x = ranks ^ t.hash_salt
     for _ in range(2):

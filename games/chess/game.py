@@ -26,6 +26,7 @@ from llmenv.games.chess.tables import tables
 from llmenv.games.game import Game, Review
 from llmenv.games.puzzle import Puzzle
 from llmenv.games.record import Record
+from llmenv.games.rows import Rows
 from llmenv.games.styles import Notation, Style
 
 _RESULTS = {1: "1-0", 0: "1/2-1/2", -1: "0-1", None: "*"}
@@ -70,6 +71,11 @@ class Chess(Game[Boards]):
 
     def play(self, state: Boards, move: Tensor) -> Boards:
         return rules.play(state, move, self._claims)
+
+    def play_rows(self, state: Boards, move: Tensor, rows: Rows) -> Boards:
+        if type(self).play is not Chess.play:  # A subclass has rules of its own.
+            return super().play_rows(state, move, rows)
+        return rules.play_rows(state, move, rows, self._claims)
 
     def material(self, state: Boards) -> Tensor:
         return tables(state.ply.device).value.take(state.squares.long()).sum(1) * (1 - 2 * state.turn)

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from llmenv.games.chess.arrays import Array, as_array, as_tensor, count_bits
 from llmenv.games.chess.boards import Boards
-from llmenv.games.chess.movegen import bitboards
-from llmenv.games.chess.tables import tables_for
+from llmenv.games.chess.movegen import bitboards, count_bits
 from llmenv.games.noise import signed
 
 THREAT = 0.7
@@ -37,11 +35,11 @@ _RANK_BITS = tuple(map(signed, (0xFF00FF00FF00FF00, 0xFFFF0000FFFF0000, 0xFFFFFF
 class _Army:
     """One side's pieces, as bitboards."""
 
-    pawns: Array
-    minors: Array
-    rooks: Array
-    queens: Array
-    king: Array
+    pawns: Tensor
+    minors: Tensor
+    rooks: Tensor
+    queens: Tensor
+    king: Tensor
 
     def __post_init__(self) -> None:
         self.material = _count(self.pawns) + 3 * _count(self.minors) + 5 * _count(self.rooks) + 9 * _count(self.queens)
@@ -61,12 +59,12 @@ def advantage(boards: Boards) -> Tensor:
 def appraise(boards: Boards) -> Tensor:
     """[B] For the side that has just moved: its lead, its cornering, its safety and its pressure."""
     mover, other = _armies(boards)
-    reach = as_array(boards.targets)[:, :16]
+    reach = boards.targets[:, :16]
     for half in (8, 4, 2, 1):
         reach = reach[:, :half] | reach[:, half:]
     threat = torch.zeros_like(boards.ply)
     for value, pieces in ((1, other.pawns), (3, other.minors), (5, other.rooks), (9, other.queens)):
-        threat = threat.masked_fill(as_tensor(pieces & reach[:, 0] != 0), value)
+        threat = threat.masked_fill(pieces & reach[:, 0] != 0, value)
     repeated = (boards.seen[:, 1:] == boards.seen[:, :1]).any(1)
     lead = -_lead(mover, other) - THREAT * threat
     lead = lead.minimum(ENOUGH + SURPLUS * (lead - ENOUGH))
@@ -78,8 +76,7 @@ def appraise(boards: Boards) -> Tensor:
 
 def _armies(boards: Boards) -> tuple[_Army, _Army]:
     """The mover's pieces, and the other side's."""
-    t = tables_for(boards.ply)
-    pawns, knights, diagonal, straight, kings, _, mine, _ = bitboards(as_array(boards.squares).view(t.xp.int64), t)
+    pawns, knights, diagonal, straight, kings, _, mine, _ = bitboards(boards.squares.view(torch.int64))
     kinds = (pawns, knights | diagonal & ~straight, straight & ~diagonal, straight & diagonal, kings)
     return _Army(*(kind & mine for kind in kinds)), _Army(*(kind & ~mine for kind in kinds))
 
@@ -104,7 +101,7 @@ def _is_won(ours: Tensor, theirs: Tensor) -> Tensor:
     return (theirs <= 3) & (ours >= theirs + 5)
 
 
-def _place(king: Array) -> tuple[Tensor, Tensor]:
+def _place(king: Tensor) -> tuple[Tensor, Tensor]:
     """A king's file and rank."""
     square = _count(~(king | -king))
     return square % 8, square // 8
@@ -114,5 +111,5 @@ def _off_centre(file: Tensor, rank: Tensor) -> Tensor:
     return (file - 3.5).abs() + (rank - 3.5).abs() - 1
 
 
-def _count(pieces: Array) -> Tensor:
-    return as_tensor(count_bits(pieces)).float()
+def _count(pieces: Tensor) -> Tensor:
+    return count_bits(pieces).float()

@@ -1,10 +1,9 @@
 """From the bitboards of targets to move codes. A *slot* is one bit of the 19 bitboards of a position."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from llmenv.games.chess.arrays import Array, cast, running_counts, sum_into
+from llmenv.games.chess.movegen import running_counts
 from llmenv.games.chess.pieces import KIND
 from llmenv.games.chess.tables import Tables
 
@@ -17,11 +16,11 @@ _GUARDS = 64 * _ONES  # Not the top bit of each byte: compiled C++ may assume th
 class Lister:
     """Picks legal moves by their rank in each row's list. Its codes leave out the colour."""
 
-    def __init__(self, squares: Array, occupied: Array, targets: Array, totals: Array, t: Tables) -> None:
+    def __init__(self, squares: Tensor, occupied: Tensor, targets: Tensor, totals: Tensor, t: Tables) -> None:
         self.squares, self.occupied, self.targets, self.totals, self.t = squares, occupied, targets, totals, t
-        self.rows = t.xp.arange(len(squares), device=squares.device)[:, None]
+        self.rows = torch.arange(len(squares), device=squares.device)[:, None]
 
-    def nth(self, rank: Array) -> Array:
+    def nth(self, rank: Tensor) -> Tensor:
         """[B] One move a row, without listing the others."""
         t, rank, first = self.t, rank[:, None], 64 * self.rows
         board = (self.totals[:, :-1] <= rank).sum(1)[:, None]
@@ -32,35 +31,14 @@ class Lister:
         origins = (((self.targets[:, :16] >> target) & alike) << arrivals).sum(1)[:, None]
         return (self._code(move, origin, origins) * (rank < self.totals[:, -1:]))[:, 0]
 
-    def first_of_tensors(self, width: int) -> Tensor:
-        """[B, width] Each row's moves, which `width` must cover, with fixed shapes."""
+    def first(self, width: int) -> Tensor:
+        """[B, width] Each row's moves, which `width` must cover."""
         ranks = torch.arange(width, device=self.rows.device).repeat(len(self.rows), 1)
         boards = torch.searchsorted(self.totals, ranks, right=True).clamp_(max=_BOARDS - 1)
         move, origin = self._identify(self.rows, self._slots(boards, ranks))
-        return self._code_all(self.rows, move * (ranks < self.totals[:, -1:]), origin)
+        return self._code_all(move * (ranks < self.totals[:, -1:]), origin)
 
-    def first_of_numpy(self, width: int) -> np.ndarray:
-        """The same, with no work spent on padding."""
-        count, bits = self.totals[:, -1], np.unpackbits(self.targets.view(np.uint8), bitorder="little")
-        row = self.rows.repeat(count)
-        slot = np.flatnonzero(bits.view(bool)) - 64 * _BOARDS * row
-        codes = np.zeros((len(count), width), np.int64)
-        move, origin = self._identify(row, slot)
-        # Few moves have a rival, so those are found first: they are not the last to write to their group.
-        group, number = self.t.group.take(move) + _GROUPS * row, np.arange(len(row), dtype=np.int32)
-        last = np.empty(len(count) * _GROUPS, np.int32)
-        last[group] = number
-        last[group[(last.take(group) != number) & (self.t.may_have_rivals.take(move) != 0)]] = -1
-        rivals = np.flatnonzero(last.take(group) < 0)
-        listed = 8 * move
-        if len(rivals):
-            _, group = np.unique(group.take(rivals), return_inverse=True)
-            origin = origin.take(rivals)
-            listed[rivals] = self._code(move.take(rivals), origin, sum_into(len(group), group, 1 << origin).take(group))
-        codes[np.arange(width) < count[:, None]] = listed
-        return codes
-
-    def _slots(self, board: Array, rank: Array) -> Array:
+    def _slots(self, board: Tensor, rank: Tensor) -> Tensor:
         """The slots at `rank` [B, M], given the `board` that holds each: first the byte in it, then the bit."""
         place = _BOARDS * self.rows + board
         word = self.targets.take(place)
@@ -72,30 +50,31 @@ class Lister:
         from_top = ((counts >> shift) - rank - 1) & 7
         return 64 * board + shift + self.t.bit_from_top.take(((word >> shift) & 255) * 8 + from_top)
 
-    def _identify(self, row: Array, slot: Array) -> tuple[Array, Array]:
+    def _identify(self, row: Tensor, slot: Tensor) -> tuple[Tensor, Tensor]:
         """The catalogue index and the origin of the move in each `slot` of each `row`."""
         t, origin, first = self.t, self._origin(row, slot), 64 * row
-        piece = cast(self.squares.take(first + origin), t.xp.int64)
-        victim = cast(self.squares.take(first + t.slot_target.take(slot)), t.xp.int64)
+        piece = self.squares.take(first + origin).long()
+        victim = self.squares.take(first + t.slot_target.take(slot)).long()
         key = t.slot_key.take(slot) + t.piece_key.take(piece) + 64 * 3 * origin + t.takes.take(victim)
-        return t.move_index.take(key), origin
+        return t.move_index.take(key).long(), origin
 
-    def _origin(self, row: Array, slot: Array) -> Array:
+    def _origin(self, row: Tensor, slot: Tensor) -> Tensor:
         """The nearest piece behind each slot's target: the highest bit if the move rises, else the lowest."""
         t = self.t
         behind = t.slot_behind.take(slot) & self.occupied.take(row)
         behind &= -behind | t.slot_rises.take(slot)
-        exponent = cast(behind, t.xp.float32).view(t.xp.int32) >> 23
-        return cast((exponent - 127) & 63, t.xp.int64)
+        exponent = behind.float().view(torch.int32) >> 23
+        return ((exponent - 127) & 63).long()
 
-    def _code_all(self, row: Array, move: Array, origin: Array) -> Array:
-        group = self.t.group.take(move) + _GROUPS * row
-        return self._code(move, origin, sum_into(len(self.rows) * _GROUPS, group, 1 << origin).take(group))
+    def _code_all(self, move: Tensor, origin: Tensor) -> Tensor:
+        group = self.t.group.take(move)
+        origins = move.new_zeros(len(move), _GROUPS).scatter_add_(1, group, 1 << origin)
+        return self._code(move, origin, origins.gather(1, group))
 
-    def _code(self, move: Array, origin: Array, origins: Array) -> Array:
+    def _code(self, move: Tensor, origin: Tensor, origins: Tensor) -> Tensor:
         """Add what SAN must tell, given the `origins` of all like pieces that can reach the same target."""
         t = self.t
         rivals = ((1 << origin) ^ origins) & t.may_have_rivals.take(move)
         same_file = (rivals & t.file.take(origin)) != 0
-        tell_file = t.xp.where(same_file, rivals & t.rank.take(origin), rivals) != 0
+        tell_file = torch.where(same_file, rivals & t.rank.take(origin), rivals) != 0
         return 8 * move + 4 * same_file + 2 * tell_file

@@ -8,9 +8,10 @@ right shift copies the sign: every shift is followed by a mask that clears those
 
 from typing import NamedTuple
 
+import torch
 from chess import BB_DARK_SQUARES, BB_LIGHT_SQUARES, BB_RANK_3
+from torch import Tensor
 
-from llmenv.games.chess.arrays import Array, rows_of, transposed
 from llmenv.games.chess.tables import Tables
 from llmenv.games.noise import signed
 
@@ -19,20 +20,20 @@ _LIGHT, _DARK = signed(BB_LIGHT_SQUARES), signed(BB_DARK_SQUARES)
 
 
 class Survey(NamedTuple):
-    targets: Array  # [B, 19] 16 directions, then the three underpromotions, with a byte a direction.
-    occupied: Array  # [B]
-    check: Array  # [B] bool
-    en_passant: Array  # [B] bool: such a capture is legal.
-    insufficient: Array  # [B] bool: neither side can mate.
+    targets: Tensor  # [B, 19] 16 directions, then the three underpromotions, with a byte a direction.
+    occupied: Tensor  # [B]
+    check: Tensor  # [B] bool
+    en_passant: Tensor  # [B] bool: such a capture is legal.
+    insufficient: Tensor  # [B] bool: neither side can mate.
 
 
-def survey(ranks: Array, t: Tables) -> Survey:
+def survey(ranks: Tensor, t: Tables) -> Survey:
     """Everything that follows from the placement alone. `ranks` [B, 8] holds eight squares in each int64."""
-    xp, boards = t.xp, bitboards(ranks, t)
+    boards = bitboards(ranks)
     pawns, knights, diagonal, straight, kings, occupied, us, flags = boards
     them, empty, king, our_pawns = occupied ^ us, ~occupied, kings & us, pawns & us
-    sliders = rows_of(boards, t.slider_bit)  # [8, B]
-    leapers = rows_of(boards, t.leaper_bit)  # [16, B]
+    sliders = boards.index_select(0, t.slider_bit)  # [8, B]
+    leapers = boards.index_select(0, t.leaper_bit)  # [16, B]
     their_sliders = sliders & them
     their_leapers = (leapers | (pawns & t.their_pawn_attacks)) & them
 
@@ -41,25 +42,25 @@ def survey(ranks: Array, t: Tables) -> Survey:
     victim = passant >> 8
     capturers = (passant >> t.capturer_offset) & our_pawns  # [2, B]
     emptied = (empty | capturers | victim) & ~passant
-    open_squares = _propagators(xp.concatenate([empty[None], empty[None], emptied])[:, None], t)
+    open_squares = _propagators(torch.cat([empty[None], empty[None], emptied])[:, None], t)
     rays = _slide(their_sliders & t.first_layer | king & ~t.first_layer, open_squares, t)  # [4, 8, B]
     their_rays, king_rays = rays[0], rays[1]
     their_leaps, king_leaps = _step(their_leapers, t), _step(king, t)
 
     seen = rays[1:] & their_sliders  # [3, 8, B] Sliders in sight of the king: now, and after each capture.
     slider_checks = seen[0] != 0
-    leaper_checks = king_leaps & rows_of(their_leapers, t.opposite)
+    leaper_checks = king_leaps & their_leapers.index_select(0, t.opposite)
     leaper_checkers = leaper_checks.sum(0)
     checks = slider_checks.sum(0) + (leaper_checks != 0).sum(0)
     remedies = (king_rays * slider_checks).sum(0) | leaper_checkers
-    allowed = xp.where(checks == 0, -1, remedies * (checks == 1)) & ~us
+    allowed = torch.where(checks == 0, -1, remedies * (checks == 1)) & ~us
 
     attacked = their_rays | their_leaps[:8] | their_leaps[8:] | _advance(their_rays & king, t)
     for half in (4, 2, 1):
         attacked = attacked[:half] | attacked[half:]
 
-    pins = king_rays & rows_of(their_rays, t.opposite[:8])
-    pins = pins | rows_of(pins, t.opposite[:8])  # [8, B] A pinned piece may move both ways along its line.
+    pins = king_rays & their_rays.index_select(0, t.opposite[:8])
+    pins = pins | pins.index_select(0, t.opposite[:8])  # [8, B] A pinned piece may move both ways along its line.
     pinned = pins[:4].sum(0)
     free = us & ~(pinned ^ pins)
 
@@ -70,31 +71,42 @@ def survey(ranks: Array, t: Tables) -> Survey:
     pushes = pushes | ((pushes & BB_RANK_3) << 8) & empty
     safe = (seen[1:].sum(1) | (leaper_checkers & ~victim)) == 0
     passing = ((capturers << t.capturer_offset) & t.landing[1:3]) * safe
-    pawn_moves = xp.concatenate([pushes & allowed, pawn_steps[1:] & them & allowed | passing])
+    pawn_moves = torch.cat([pushes & allowed, pawn_steps[1:] & them & allowed | passing])
 
     hindered = (occupied & t.castling_empty) | (attacked & t.castling_safe) | (~flags & t.castling_rook)
     king_moves = king_leaps[:8] & ~(attacked | us) | t.castling_target * (hindered == 0)
 
     lines = slides & allowed | king_moves
     promotions = (((pawn_moves >> 56) & 0xFF) << t.promotion_offset).sum(0)[None]
-    targets = xp.concatenate([lines[:3] | pawn_moves, lines[3:], jumps & allowed, *[promotions] * 3])
+    targets = torch.cat([lines[:3] | pawn_moves, lines[3:], jumps & allowed, *[promotions] * 3])
 
     # One minor piece cannot mate, and neither can any number of bishops on squares of one colour.
     minors = knights | diagonal
     one_colour = ((knights | diagonal & _LIGHT) == 0) | ((knights | diagonal & _DARK) == 0)
     insufficient = ((pawns | straight) == 0) & (((minors & (minors - 1)) == 0) | one_colour)
-    return Survey(transposed(targets), occupied, checks != 0, (passing[0] | passing[1]) != 0, insufficient)
+    return Survey(targets.T.contiguous(), occupied, checks != 0, (passing[0] | passing[1]) != 0, insufficient)
 
 
-def bitboards(ranks: Array, t: Tables) -> Array:
+def bitboards(ranks: Tensor) -> Tensor:
     """[8, B] A bitboard for each bit of a square's byte: the bits of each rank are transposed, then the bytes."""
     for distance, mask in _TRANSPOSE:
         swapped = ((ranks >> distance) ^ ranks) & mask
         ranks = (swapped << distance) ^ swapped ^ ranks
-    return transposed(ranks.view(t.xp.uint8).reshape(-1, 8)).reshape(8, len(ranks), 8).view(t.xp.int64)[..., 0]
+    return ranks.view(torch.uint8).reshape(-1, 8).T.contiguous().view(8, len(ranks), 8).view(torch.int64)[..., 0]
 
 
-def _shift(pieces: Array, left: Array, right: Array, mask: Array) -> Array:
+def count_bits(words: Tensor) -> Tensor:
+    return running_counts(words) >> 56
+
+
+def running_counts(words: Tensor) -> Tensor:
+    """In each byte of each int64, the number of bits set in that byte and the ones below it."""
+    x = words - ((words >> 1) & 0x5555555555555555)
+    x = ((x >> 2) & 0x3333333333333333) + (x & 0x3333333333333333)
+    return (((x >> 4) + x) & 0x0F0F0F0F0F0F0F0F) * 0x0101010101010101
+
+
+def _shift(pieces: Tensor, left: Tensor, right: Tensor, mask: Tensor) -> Tensor:
     """In each direction one of the two distances is 0."""
     moved = pieces << left
     moved >>= right
@@ -102,17 +114,17 @@ def _shift(pieces: Array, left: Array, right: Array, mask: Array) -> Array:
     return moved
 
 
-def _step(pieces: Array, t: Tables) -> Array:
+def _step(pieces: Tensor, t: Tables) -> Tensor:
     """[16, B] One step along each line, and each jump."""
     return _shift(pieces, t.left, t.right, t.landing)
 
 
-def _advance(pieces: Array, t: Tables) -> Array:
+def _advance(pieces: Tensor, t: Tables) -> Tensor:
     """[..., 8, B] One step along each line."""
     return _shift(pieces, *t.strides[0], t.line_landing)
 
 
-def _propagators(empty: Array, t: Tables) -> list[Array]:
+def _propagators(empty: Tensor, t: Tables) -> list[Tensor]:
     """The squares that a slider can reach over runs of 1, 2 and 4 empty squares."""
     runs = [empty & t.line_landing]
     for left, right in t.strides[:2]:
@@ -120,7 +132,7 @@ def _propagators(empty: Array, t: Tables) -> list[Array]:
     return runs
 
 
-def _slide(pieces: Array, propagators: list[Array], t: Tables) -> Array:
+def _slide(pieces: Tensor, propagators: list[Tensor], t: Tables) -> Tensor:
     """[..., 8, B] The squares attacked along each line, the first blocker included (a Kogge-Stone fill)."""
     for run, (left, right) in zip(propagators, t.strides, strict=True):
         pieces = _shift(pieces, left, right, run) | pieces

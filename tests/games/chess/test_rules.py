@@ -1,4 +1,4 @@
-"""The tensor rules against python-chess and published move counts."""
+"""The rules against python-chess and published move counts."""
 
 from itertools import islice
 
@@ -9,7 +9,7 @@ import torch
 from benchmarks.verify_rules import compare, compare_at_least, random_games, real_games
 from llmenv.games import Record, Starts
 from llmenv.games.chess import Boards, Chess, perft
-from llmenv.games.chess.arrays import as_array
+from llmenv.games.chess.tables import tables
 
 KIWIPETE = "r3k2r/p1ppqpb1/bn2pnp1/3PN3/1p2P3/2N2Q1p/PPPBBPPP/R3K2R w KQkq - 0 1"
 CASTLES = "r3k2r/8/8/8/8/8/8/R3K2R w KQkq - 0 1"
@@ -17,11 +17,13 @@ PINNED_EN_PASSANT = "8/8/8/r2Pp2K/8/8/4k3/8 w - e6 0 1"
 MOST_MOVES = "R6R/3Q4/1Q4Q1/4Q3/2Q4Q/Q4Q2/pp1Q4/kBNN1KB1 w - - 0 1"
 
 
-@pytest.fixture(autouse=True, params=["numpy", "torch"])
-def library(request, monkeypatch):
-    """The rules run on NumPy on the CPU, and on tensors wherever a GPU or the compiler would have them."""
-    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: request.param == "torch")
-    assert isinstance(as_array(torch.zeros(1)), torch.Tensor) == (request.param == "torch")
+@pytest.fixture(autouse=True, params=["kernels", "tensors"])
+def rules(request, monkeypatch):
+    cpu = tables(torch.device("cpu"))
+    if request.param != "kernels":
+        monkeypatch.setattr(cpu, "launch", None)
+    elif cpu.launch is None:
+        pytest.skip("llmenv was installed without a C compiler")
 
 
 def game(fen, moves=""):
