@@ -109,6 +109,10 @@ class Game(ABC, Generic[S]):
         """[B] The move at `index` [B] in each row's `legal` list."""
         return self.legal(state, self.max_legal).gather(1, index[:, None]).squeeze(1)
 
+    def nth_rows(self, state: S, index: Tensor, rows: Rows) -> Tensor:
+        """[B] `nth` on the selected `rows`, and `NO_MOVE` on the others."""
+        return rows.put(torch.zeros_like(index), self.nth(rows.take(state), rows.take(index)))
+
     def material(self, state: S) -> Tensor:
         """[B] The first player's lead while the game goes on."""
         return torch.zeros(len(state), device=self.device)

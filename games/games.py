@@ -185,16 +185,14 @@ class Games(Stateful):
     def random_moves(self, mask: Tensor) -> Tensor:
         """[B] A uniformly random legal move where `mask` is true."""
         rows = self.rows(mask)
-        moves = torch.zeros_like(self.played)
         if rows.empty:
-            return moves
-        state = self.states(rows)
-        return rows.put(moves, self.game.nth(state, noise.below(rows.take(self.draw()), state.count)))
+            return torch.zeros_like(self.played)
+        return self.game.nth_rows(self.state, noise.below(self.draw(), self.state.count), rows)
 
     @property
     def terminated(self) -> Tensor:
         """[B] The game has a result."""
-        return (self.state.ending != 0) | self.resigned
+        return self.resigned.logical_or(self.state.ending)
 
     @property
     def live(self) -> Tensor:
@@ -209,6 +207,8 @@ class Games(Stateful):
     def settle(self) -> Tensor:
         """[B] The results, for `side`, of games that have ended since the last call."""
         due, self.paid = ~self.paid, self.terminated
+        if self.compact and not self.paid.any():
+            return torch.zeros_like(due, dtype=torch.float32)
         return self.result(self.side) * due
 
     def lines(self, rows: Sequence[int] | None = None) -> list[tuple[str | None, list[int]]]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from llmenv.games.styles import Notation
@@ -12,7 +11,7 @@ MARKS = 4
 
 
 def entry(move: Tensor, mark: Tensor) -> Tensor:
-    return (move * MARKS + mark).to(torch.int32)
+    return mark.add(move, alpha=MARKS).int()
 
 
 def spell(entries: Sequence[int], notation: Notation) -> tuple[str, ...]:

@@ -29,7 +29,7 @@ def rule_on(
     games: Games, move: Tensor, ended: Tensor, failures: Tensor, attempts: int, on_illegal: OnIllegal
 ) -> tuple[dict[str, Tensor], Tensor]:
     """For attempts that have `ended` [B] with `move` [B]: the game env's input, and [B] the runs of failures."""
-    legal = move != 0
+    legal = move.bool()
     illegal = ended & ~legal
     failures = (failures + illegal) * ~legal
     if on_illegal == "random":
@@ -105,7 +105,7 @@ class AppendToken(GameTransform):
         move = rows.put(move, (rows.take(self.moves) * found).amax(1).long())
         if len(self.reader.lexicon.marks) > 1:
             # A suffix is optional, but one that is written must be true.
-            rows = games.rows((reading.mark != 0) & (move != 0))
+            rows = games.rows(reading.mark.logical_and(move))
             if not rows.empty:
                 earned = games.game.play(games.states(rows), rows.take(move)).mark
                 move = rows.put(move, rows.take(move) * (earned >= rows.take(reading.mark)))
@@ -130,12 +130,13 @@ class AppendToken(GameTransform):
         if rows.empty:
             return
         moves = self.games.legal(rows)
-        words, spare = self._word_of_move.take(moves), self.moves.shape[1] - moves.shape[1]
+        spare = self.moves.shape[1] - moves.shape[1]
         if spare < 0:
             self.moves, self.words = pad(self.moves, (0, -spare)), pad(self.words, (0, -spare), value=self._padding)
         elif spare > 0:
-            moves, words = pad(moves, (0, spare)), pad(words, (0, spare), value=self._padding)
-        self.moves, self.words = rows.put(self.moves, moves.int()), rows.put(self.words, words)
+            moves = pad(moves, (0, spare))
+        self.moves = rows.put(self.moves, moves.int())
+        self.words = rows.put(self.words, self._word_of_move.take(moves))
 
     def transform_action_spec(self, action_spec: Composite) -> Composite:
         shape, size = action_spec.shape, self.reader.lexicon.vocabulary.size

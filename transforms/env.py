@@ -43,6 +43,7 @@ class TokenEnv(TransformedEnv):
         super().__init__(GameEnv(games), Compose(*transforms))
         self.games = games
         self._compiled: Any = None
+        self._compiled_restart: Any = None
 
     @property
     def format(self) -> Format:
@@ -104,6 +105,12 @@ class TokenEnv(TransformedEnv):
         done = td.get("done")
         if self.games.compact and not done.any():
             return td
+        if self._compiled_restart is None or torch.compiler.is_compiling():
+            return self._restart_rows(td)
+        return td.copy().update(self._compiled_restart(td.select(*self.observation_keys, *self.done_keys, strict=False)))
+
+    def _restart_rows(self, td: TensorDictBase) -> TensorDictBase:
+        done = td.get("done")
         # Not `self._reset`, whose look-ups in the specs are slow, and cannot be compiled.
         request = TensorDict({"_reset": done}, self.batch_size, device=self.device)
         fresh = self.transform._reset(request, self.base_env._reset(request))
@@ -120,10 +127,11 @@ class TokenEnv(TransformedEnv):
         return self._step_rows(td)
 
     def compile_step(self, **options: Any) -> None:
-        """Run `step` as one graph of `torch.compile`, with CUDA graphs on a GPU."""
+        """Run `step` as one graph of `torch.compile`, and `restart` as another."""
         self.check_compilable()
-        mode = {"mode": "reduce-overhead"} if self.device.type == "cuda" else {}
-        self._compiled = torch.compile(self._step_rows, **{"fullgraph": True, "dynamic": False, **mode, **options})
+        options = {"fullgraph": True, "dynamic": False, **options}
+        self._compiled = torch.compile(self._step_rows, **options)
+        self._compiled_restart = torch.compile(self._restart_rows, **options)
 
     def check_compilable(self) -> None:
         hosts = [type(each).__name__ for each in self.transform if getattr(each, "on_host", False)]
@@ -177,11 +185,7 @@ class TokenEnv(TransformedEnv):
             return out.update(self._merge(stepping.reshape(-1), observed, before))
         if self._compiled is None:
             return self._step_rows(tensordict)
-        out = self._compiled(tensordict.select("action", *self.observation_keys, strict=False))
-        if self.device.type == "cuda":  # The next replay of a CUDA graph overwrites its outputs.
-            self.load_state_dict(self.step_state())
-            return out.clone()
-        return out
+        return self._compiled(tensordict.select("action", *self.observation_keys, strict=False))
 
     def _step_rows(self, tensordict: TensorDictBase) -> TensorDictBase:
         return super()._step(tensordict)

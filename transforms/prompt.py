@@ -62,9 +62,10 @@ class Prompt(GameTransform):
                 rows, rows.take(length), rows.take(self.written), rows.take(~rejected), self._limit
             )
             # A prompt that does not fit is never cut: the game is.
-            fits = (added <= self.format.width) & (before + added <= self._limit)
-            keep, tokens, count = self._edit(rows, fits & (added > 0), (keep, tokens, count), (before, new, added))
-            full = ~fits | (before + added + self.format.room > self._limit)
+            end = before + added
+            fits = (added <= self.format.width) & (end <= self._limit)
+            keep, tokens, count = self._edit(rows, fits.logical_and(added), (keep, tokens, count), (before, new, added))
+            full = ~fits | (end > self._limit - self.format.room)
             if not games.compact or full.any():
                 games.cut = games.cut | rows.put(torch.zeros_like(moved), full)
                 next_tensordict.update(status(games))
@@ -90,6 +91,8 @@ class Prompt(GameTransform):
     @staticmethod
     def _edit(rows: Rows, use: Tensor, old: tuple[Tensor, ...], new: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """The `old` edit of all rows, with the `new` one of the selected rows where `use` is true."""
+        if rows.index is not None and use.all():
+            return tuple(map(rows.put, old, new))
         picks = (use, use[:, None], use)
         parts = zip(picks, old, new, strict=True)
         return tuple(rows.put(a, torch.where(pick, b, rows.take(a))) for pick, a, b in parts)

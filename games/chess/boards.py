@@ -20,7 +20,6 @@ from llmenv.games.chess.pieces import FLAG, MINE, OCCUPIED
 from llmenv.games.chess.tables import Tables, tables
 from llmenv.games.game import PLAYING, Ending
 from llmenv.games.noise import signed
-from llmenv.games.rows import Rows
 from llmenv.games.state import State
 
 ENDINGS = (
@@ -112,7 +111,7 @@ def legal(boards: Boards, width: int) -> Tensor:
     # Every move must be listed, as each one's SAN depends on the others.
     known = boards.ply.is_cpu and len(boards) and not torch.compiler.is_compiling()
     most = max(width, int(boards.count.max()) if known else MAX_LEGAL)
-    codes = Lister(*_listed(boards)[1:], boards.totals, t).first(most)[:, :width]
+    codes = Lister(boards.squares, boards.occupied, boards.targets, boards.totals, t).first(most)[:, :width]
     return codes + ((codes != 0) & boards.ply[:, None])
 
 
@@ -120,18 +119,18 @@ def nth(boards: Boards, index: Tensor) -> Tensor:
     t = tables(boards.ply.device)
     if t.launch:
         return kernels.list_moves(_listed(boards), index.long(), 1)[:, 0]
-    code = Lister(*_listed(boards)[1:], boards.totals, t).nth(index)
+    code = Lister(boards.squares, boards.occupied, boards.targets, boards.totals, t).nth(index)
     return code + ((code != 0) & boards.ply)
 
 
 def _listed(boards: Boards) -> list[Tensor]:
-    return [boards.ply, boards.squares, boards.occupied, boards.targets]
+    return [boards.ply, boards.count, boards.squares, boards.occupied, boards.targets]
 
 
 def play(boards: Boards, move: Tensor, claims: bool = True) -> Boards:
     t = tables(move.device)
     if t.launch:
-        return _play_by_kernel(boards, move, torch.ones_like(move, dtype=torch.bool), claims)
+        return play_by_kernel(boards, move, torch.ones_like(move, dtype=torch.bool), claims)
     index = move >> 3
     ranks = boards.squares.view(torch.int64) & t.keep.index_select(0, index) | t.put.index_select(0, index)
     ranks = (ranks ^ ((ranks & _OCCUPIED_BITS) << 1)).flip(1)  # The other side's view.
@@ -139,13 +138,7 @@ def play(boards: Boards, move: Tensor, claims: bool = True) -> Boards:
     return _settle(ranks, boards.ply + 1, clock, (boards.seen_by_other, boards.seen), claims, t)
 
 
-def play_rows(boards: Boards, move: Tensor, rows: Rows, claims: bool = True) -> Boards:
-    if tables(move.device).launch:
-        return _play_by_kernel(boards, move, rows.mask, claims)
-    return rows.put(boards, play(rows.take(boards), rows.take(move), claims))
-
-
-def _play_by_kernel(boards: Boards, move: Tensor, mask: Tensor, claims: bool) -> Boards:
+def play_by_kernel(boards: Boards, move: Tensor, mask: Tensor, claims: bool) -> Boards:
     return Boards(*kernels.play([getattr(boards, name) for name in _FIELDS], move.long(), mask, claims))
 
 

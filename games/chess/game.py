@@ -73,12 +73,22 @@ class Chess(Game[Boards]):
         return rules.play(state, move, self._claims)
 
     def play_rows(self, state: Boards, move: Tensor, rows: Rows) -> Boards:
-        if type(self).play is not Chess.play:  # A subclass has rules of its own.
-            return super().play_rows(state, move, rows)
-        return rules.play_rows(state, move, rows, self._claims)
+        if self._skips_rows(state):
+            return rules.play_by_kernel(state, move, rows.mask, self._claims)
+        return super().play_rows(state, move, rows)
+
+    def nth_rows(self, state: Boards, index: Tensor, rows: Rows) -> Tensor:
+        if self._skips_rows(state):
+            return rules.nth(state, torch.where(rows.mask, index, state.count))
+        return super().nth_rows(state, index, rows)
+
+    def _skips_rows(self, state: Boards) -> bool:
+        """Kernels pass over rows for less than gathering costs. A subclass may have rules of its own, though."""
+        return type(self) is Chess and tables(state.ply.device).launch is not None
 
     def material(self, state: Boards) -> Tensor:
-        return tables(state.ply.device).value.take(state.squares.long()).sum(1) * (1 - 2 * state.turn)
+        lead = tables(state.ply.device).value.take(state.squares.long()).sum(1)
+        return torch.where(state.turn.bool(), -lead, lead)
 
     def gains(self, state: Boards, moves: Tensor) -> Tensor:
         t, index = tables(moves.device), moves >> 3

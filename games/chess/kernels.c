@@ -12,14 +12,18 @@ typedef unsigned char u8;
 #define KERNEL extern "C" __global__ void
 #define FUNCTION static __device__ __forceinline__
 #define EACH_ROW for (i64 row = blockIdx.x * (i64)blockDim.x + threadIdx.x; row < rows; row = rows)
+#define REFUSE __trap()
+#define FINISH return
 #define UNROLLED _Pragma("unroll")
 #define count_bits __popcll
 #define leading_zeros __clzll
 #define trailing_zeros(bits) (__ffsll(bits) - 1)
 #else
-#define KERNEL void
+#define KERNEL int
 #define FUNCTION static inline __attribute__((always_inline))
 #define EACH_ROW for (i64 row = 0; row < rows; row++)
+#define REFUSE return 1
+#define FINISH return 0
 #define UNROLLED _Pragma("GCC unroll 16")
 #define count_bits __builtin_popcountll
 #define leading_zeros __builtin_clzll
@@ -144,8 +148,7 @@ FUNCTION u64 hash(const u64 *ranks, const u64 *salt) {
 KERNEL play(i64 rows, BOARDS(old_), BOARDS(new_), const i64 *move, const u8 *mask, i64 claims, i64 moves,
             const u64 *keep, const u64 *put, const i64 *reversible, const u64 *salt) {
     EACH_ROW {
-        u64 index = (u64)move[row] >> 3;
-        if (!mask[row] || index >= (u64)moves) {
+        if (!mask[row]) {
             COPY(new_ply, old_ply, 1);
             COPY(new_count, old_count, 1);
             COPY(new_mark, old_mark, 1);
@@ -159,6 +162,9 @@ KERNEL play(i64 rows, BOARDS(old_), BOARDS(new_), const i64 *move, const u8 *mas
             COPY(new_totals, old_totals, TARGETS);
             continue;
         }
+        u64 index = (u64)move[row] >> 3;
+        if (index >= (u64)moves) REFUSE;
+
         u64 ranks[8], bits[8] = {0, 0, 0, 0, 0, 0, 0, 0}, targets[TARGETS];
         UNROLLED for (int rank = 0; rank < 8; rank++) { /* As the other side sees them. */
             int mirrored = 7 - rank;
@@ -193,6 +199,7 @@ KERNEL play(i64 rows, BOARDS(old_), BOARDS(new_), const i64 *move, const u8 *mas
                           : claims && repeats >= 2       ? REPETITION
                                                          : PLAYING;
     }
+    FINISH;
 }
 
 /* The nearest of the `behind` pieces: the highest if the move rises, else the lowest. */
@@ -201,13 +208,14 @@ FUNCTION int nearest(u64 behind, i64 rises) {
 }
 
 /* Each row's moves from the rank `first` on, as far as `codes` [rows, width] has room. The rest is left as it is. */
-KERNEL list(i64 rows, const i64 *ply, const u8 *all_squares, const u64 *occupied, const u64 *all_targets,
-            const i64 *first, i64 width, i64 *codes, const i64 *slot_target, const u64 *slot_behind,
-            const i64 *slot_rises, const i64 *slot_key, const i64 *piece_key, const i64 *takes,
-            const int *move_index) {
+KERNEL list(i64 rows, const i64 *ply, const i64 *count, const u8 *all_squares, const u64 *occupied,
+            const u64 *all_targets, const i64 *first, i64 width, i64 *codes, const i64 *slot_target,
+            const u64 *slot_behind, const i64 *slot_rises, const i64 *slot_key, const i64 *piece_key,
+            const i64 *takes, const int *move_index) {
     EACH_ROW {
         const u8 *squares = all_squares + 64 * row;
         const u64 *targets = all_targets + TARGETS * row;
+        if (first[row] >= count[row]) continue;
         u64 reached = 0, contested = 0;
         for (int board = 0; board < DIRECTIONS; board++) {
             contested |= reached & targets[board];
@@ -236,4 +244,5 @@ KERNEL list(i64 rows, const i64 *ply, const u8 *all_squares, const u64 *occupied
             }
         }
     }
+    FINISH;
 }

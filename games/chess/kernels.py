@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +12,7 @@ _NUMBER = (torch.int64, ())
 _FIELDS = (*[_NUMBER] * 4, (torch.uint8, (64,)), _NUMBER, *[(torch.int64, (50,))] * 2, _NUMBER)
 _FIELDS += ((torch.int64, (19,)),) * 2
 """The type and the shape of a row in each field of `Boards`."""
-_LISTED = tuple(_FIELDS[field] for field in (0, 4, 8, 9))
+_LISTED = tuple(_FIELDS[field] for field in (0, 1, 4, 8, 9))
 
 Layout = tuple[torch.dtype, tuple[int, ...]]
 
@@ -24,7 +23,7 @@ def play(boards: list[Tensor], move: Tensor, mask: Tensor, claims: bool) -> list
 
 
 def list_moves(boards: list[Tensor], first: Tensor, width: int) -> Tensor:
-    """[B, width] The moves from rank `first` [B] on, of boards given as `ply`, `squares`, `occupied` and `targets`."""
+    """[B, width] The moves from rank `first` [B] on, from `ply`, `count`, `squares`, `occupied` and `targets`."""
     return (_list_operator if torch.compiler.is_compiling() else _list)(boards, first, width)
 
 
@@ -32,11 +31,12 @@ def _play(boards: list[Tensor], move: Tensor, mask: Tensor, claims: bool) -> lis
     *old, move, mask = _checked([*boards, move, mask], (*_FIELDS, _NUMBER, (torch.bool, ())))
     t = tables(move.device)
     moves = t.keep.shape[0]
-    if move.is_cpu and (unknown := (move.numpy() >> 3).view(np.uint64) >= moves).any() and mask[unknown].any():
-        raise InputError(f"{int(move[mask & torch.from_numpy(unknown)][0])} is not the code of a chess move")
     new = _empty_boards(old)
     assert t.launch is not None
-    t.launch("play", move.shape[0], [*old, *new, move, mask, claims, moves, t.keep, t.put, t.reversible, t.hash_salt])
+    lookups = (moves, t.keep, t.put, t.reversible, t.hash_salt)
+    if t.launch("play", move.shape[0], [*old, *new, move, mask, claims, *lookups]):
+        unknown = mask & ((move < 0) | (move >> 3 >= moves))
+        raise InputError(f"{int(move[unknown][0])} is not the code of a chess move")
     return new
 
 
@@ -51,7 +51,7 @@ def _list(boards: list[Tensor], first: Tensor, width: int) -> Tensor:
 
 
 def _empty_boards(boards: list[Tensor], *_: object) -> list[Tensor]:
-    return [torch.empty_like(field, memory_format=torch.contiguous_format) for field in boards]
+    return [torch.empty_like(field.contiguous()) for field in boards]
 
 
 def _empty_list(boards: list[Tensor], first: Tensor, width: int) -> Tensor:

@@ -11,8 +11,11 @@ from torch import Tensor
 
 from llmenv.common.errors import RunError
 
-Launch = Callable[[str, int, list[Tensor | int]], None]
-"""Takes a kernel's name, the number of rows, and its other arguments. Tensors must be contiguous."""
+Launch = Callable[[str, int, list[Tensor | int]], bool]
+"""Takes a kernel's name, the number of rows, and its other arguments. Tensors must be contiguous.
+
+Returns whether the kernel refused a value. On CUDA that fails the stream instead, as a bad index does in torch.
+"""
 
 _KERNELS = ("play", "list")
 _BLOCK = 64  # Threads. Small blocks spread a modest batch over the whole GPU.
@@ -41,11 +44,11 @@ def compile_for_cuda(major: int, minor: int) -> bytes:
 
 
 def _on_cpu(library: ctypes.CDLL) -> Launch:
-    def launch(name: str, rows: int, arguments: list[Tensor | int]) -> None:
+    def launch(name: str, rows: int, arguments: list[Tensor | int]) -> bool:
         kernel = getattr(library, name)
         if kernel.argtypes is None:
             kernel.argtypes = [ctypes.c_int64] * (1 + len(arguments))
-        kernel(rows, *_words(arguments))
+        return bool(kernel(rows, *_words(arguments)))
 
     return launch
 
@@ -56,9 +59,9 @@ def _on_cuda(device: torch.device) -> Launch:
     # A library belongs to no context: the stream of each launch says where it runs.
     code = compile_for_cuda(*torch.cuda.get_device_capability(device))
     (library,) = _checked(driver.cuLibraryLoadData(code, [], [], 0, [], [], 0))
-    kernels = {name: _checked(driver.cuLibraryGetKernel(library, name.encode()))[0] for name in _KERNELS}
+    kernels = {name: int(*_checked(driver.cuLibraryGetKernel(library, name.encode()))) for name in _KERNELS}
 
-    def launch(name: str, rows: int, arguments: list[Tensor | int]) -> None:
+    def launch(name: str, rows: int, arguments: list[Tensor | int]) -> bool:
         words = (rows, *_words(arguments))
         shape = (rows // _BLOCK + 1, 1, 1, _BLOCK, 1, 1)
         with torch.cuda.device(device):
@@ -66,6 +69,7 @@ def _on_cuda(device: torch.device) -> Launch:
             _checked(
                 driver.cuLaunchKernel(kernels[name], *shape, 0, stream, (words, (ctypes.c_int64,) * len(words)), 0)
             )
+        return False
 
     return launch
 
