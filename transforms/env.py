@@ -107,7 +107,9 @@ class TokenEnv(TransformedEnv):
             return td
         if self._compiled_restart is None or torch.compiler.is_compiling():
             return self._restart_rows(td)
-        return td.copy().update(self._compiled_restart(td.select(*self.observation_keys, *self.done_keys, strict=False)))
+        return td.copy().update(
+            self._compiled_restart(td.select(*self.observation_keys, *self.done_keys, strict=False))
+        )
 
     def _restart_rows(self, td: TensorDictBase) -> TensorDictBase:
         done = td.get("done")

@@ -104,7 +104,7 @@ def build_trainer(
         seed=seed,
         pools=pools,
         opponents=opponents,
-        collector=_make_collector(config, env, model, seed),
+        collector=_make_collector(config, env, model, opponents, seed),
         learner=learner,
         warmup=warmup,
         ppo=PPO(config.ppo, learner, env.format.reader.lexicon, config.env.legal_only),
@@ -204,9 +204,11 @@ def _make_env(
     return env
 
 
-def _make_collector(config: TrainConfig, env: TokenEnv, model: LanguageModel, seed: int) -> Collector:
+def _make_collector(
+    config: TrainConfig, env: TokenEnv, model: LanguageModel, opponents: Opponents, seed: int
+) -> Collector:
     policy = ModelPolicy(model, env, temperature=config.ppo.temperature, legal_only=config.env.legal_only, seed=seed)
-    rollout = (GraphRollout if config.compile else Rollout)(env, policy)
+    rollout = GraphRollout(env, policy, lambda: opponents.active) if config.compile else Rollout(env, policy)
     if config.ppo.baseline == "group":
         return GroupCollector(rollout, config.ppo.group)
     return WindowCollector(rollout, config.ppo.steps, config.optimizer.tokens_per_pass)

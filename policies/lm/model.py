@@ -1,12 +1,13 @@
 """A causal language model with a value head."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear
 
 from llmenv.policies.lm.attention import Pass, Route, implementation, routed, windows_of
@@ -17,6 +18,9 @@ from llmenv.policies.lm.trie import PrefixTrie
 from llmenv.transforms.vocabulary import stop_tokens_of
 
 Result = TypeVar("Result")
+
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""Not cuDNN, which builds a plan for each new shape: nearly every pass has one."""
 
 
 class LanguageModel(nn.Module):
@@ -57,8 +61,15 @@ class LanguageModel(nn.Module):
     def device(self) -> torch.device:
         return self.lm.get_output_embeddings().weight.device
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast("cuda" if self.device.type == "cuda" else "cpu", torch.bfloat16, enabled=self.bf16)
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """The precision and the attention kernels in which the model runs."""
+        cuda = self.device.type == "cuda"
+        with (
+            torch.autocast("cuda" if cuda else "cpu", torch.bfloat16, enabled=self.bf16),
+            sdpa_kernel(_ATTENTION) if cuda else nullcontext(),
+        ):
+            yield
 
     def forward(self, trees: TreeBatch, nodes: Tensor, head: Callable[[Tensor], Result]) -> Result:
         """Apply `head` to the features [N, D] of `nodes` [N], which index the flattened `trees`.

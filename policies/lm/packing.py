@@ -2,12 +2,14 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from llmenv.policies.lm.contexts import ragged
 from llmenv.policies.lm.trie import PrefixTrie
 
 Row = list[int]
@@ -40,21 +42,27 @@ def batches(trie: PrefixTrie, numbers: Sequence[int], budget: int) -> list[list[
 
 
 def stack(trie: PrefixTrie, rows: Sequence[Row], device: torch.device) -> TreeBatch:
-    width = max(sum(len(trie.trees[number]) for number in row) for row in rows)
+    numbers = list(chain.from_iterable(rows))
+    trees = [trie.trees[number] for number in numbers]
+    sizes = np.array([len(tree.tokens) for tree in trees])
+    line, order = ragged(np.array([len(row) for row in rows]))
+    before = sizes.cumsum() - sizes
+    start = before - before[np.arange(len(trees)) - order]  # Of each tree in its row.
+    width = int((start + sizes).max())
+    roots = dict(zip(numbers, (line * width + start).tolist(), strict=True))
+
+    def joined(field: str) -> np.ndarray:
+        return np.fromiter(chain.from_iterable([getattr(tree, field) for tree in trees]), np.int64)
+
+    tree, node = ragged(sizes)
+    place = line[tree], start[tree] + node
     tokens, depths, starts = np.zeros((3, len(rows), width), np.int64)
-    chain = np.arange(width) - 1
-    parents = np.tile(chain, (len(rows), 1))
-    roots = {}
-    for line, row in enumerate(rows):
-        start = 0
-        for number in row:
-            tree = trie.trees[number]
-            place = line, slice(start, start + len(tree))
-            tokens[place], depths[place], parents[place], starts[place] = tree.tokens, tree.depths, tree.parents, start
-            parents[place] += start  # A root thus hangs from the node before it, and `starts` hides that tree.
-            roots[number] = line * width + start
-            start += len(tree)
-    forks = (parents != chain).any(0).nonzero()[0]
+    previous = np.arange(width) - 1
+    parents = np.tile(previous, (len(rows), 1))
+    tokens[place], depths[place], starts[place] = joined("tokens"), joined("depths"), start[tree]
+    # A root hangs from the node before it, and `starts` hides that tree.
+    parents[place] = joined("parents") + start[tree]
+    forks = (parents != previous).any(0).nonzero()[0]
     mask = None
     if len(forks) or starts.any():
         spans = _spans(parents, int(forks[0]) if len(forks) else width)
@@ -76,10 +84,10 @@ def _pack(trie: PrefixTrie, numbers: Sequence[int]) -> list[tuple[int, Row]]:
     return [(width - room, row) for room, row in rows]
 
 
-def _spans(parents: np.ndarray, chain: int) -> np.ndarray:
+def _spans(parents: np.ndarray, unforked: int) -> np.ndarray:
     """[2, R, L] Each node's number in depth-first order, and the number after its last descendant's.
 
-    A node sees those whose spans hold it. The first `chain` nodes of every row are a plain chain.
+    A node sees those whose spans hold it. The first `unforked` nodes of every row are a plain chain.
     """
     count, width = parents.shape
     flat = parents + width * np.arange(count)[:, None]
@@ -89,7 +97,7 @@ def _spans(parents: np.ndarray, chain: int) -> np.ndarray:
         offset[:, node] = size.take(flat[:, node])
         size.put(flat[:, node], offset[:, node] + size[:, node])
     first = np.zeros((count, width), np.int32)
-    first[:, 1:chain] = offset[:, 1:chain].cumsum(1)
-    for node in range(chain, width):
+    first[:, 1:unforked] = offset[:, 1:unforked].cumsum(1)
+    for node in range(unforked, width):
         first[:, node] = first.take(flat[:, node]) + offset[:, node]
     return np.stack([first, first + size])

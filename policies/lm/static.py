@@ -64,6 +64,7 @@ class _Chunk:
         if layer.number not in self.stores:
             self.stores[layer.number] = [x.new_zeros(*x.shape[:2], self.size, x.shape[3]) for x in (key, value)]
         keys, values = self.stores[layer.number]
+        rows = torch.arange(len(keys), device=keys.device)[:, None]
         for store, new in ((keys, key), (values, value)):
-            store.scatter_(2, self.places[:, None, :, None].expand_as(new), new)
+            store[rows, :, self.places] = new.transpose(1, 2)  # The compiler would copy the store for a `scatter_`.
         return layer.attend(query, keys, values, layer.mask(self.positions, self.size)).transpose(1, 2).contiguous()

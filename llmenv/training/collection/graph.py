@@ -11,8 +11,11 @@ from llmenv.games import noise
 from llmenv.policies.lm.contexts import Edits
 from llmenv.policies.lm.policy import ModelPolicy
 from llmenv.policies.lm.static import StaticDecoder
+from llmenv.training.collection.replay import Capture, Replay, cuda_graph
 from llmenv.training.collection.rollout import Rollout, Step, pack_edit, stack
 from llmenv.transforms.env import TokenEnv
+from llmenv.transforms.formats.base import lengths
+from llmenv.transforms.lexicon import Lexicon
 
 CHECK_EVERY = 24
 """Steps between looks at whether every game is over, when they are played out."""
@@ -24,20 +27,21 @@ class GraphRollout(Rollout):
     """Steps come in cycles: one that prefills a chunk of each row, then some that decode one token.
 
     A row whose context is not yet computed sits a step out, which changes none of its games. On CUDA, a cycle is
-    captured once for each rollout and replayed. `options` go to `torch.compile`.
+    captured and replayed until the pool of starts changes, or the result of `settings`: any plain values that a step
+    branches on.
     """
 
-    def __init__(self, env: TokenEnv, policy: ModelPolicy, **options: Any) -> None:
+    def __init__(self, env: TokenEnv, policy: ModelPolicy, settings: Callable[[], object] = tuple) -> None:
         env.check_compilable()
         super().__init__(env, policy)
         policy.sampling.compact = False
         self.decoder = StaticDecoder(policy.model, len(env.games), 1)
-        self.cycle = (env.format.chunk, 1) if self._prefix_free else (env.format.chunk, 1, 1)
-        self.token_step = torch.compile(self._token_step, fullgraph=True, dynamic=False, **options)
-        self.capture: Callable[[Callable[[], None]], Callable[[], None]] | None = None
-        """Records some work, and gives the function that replays it."""
-        if env.device.type == "cuda":
-            self.capture = _cuda_graph
+        self.cycle = (env.format.chunk, *[1] * (_usual_tokens(env.format.reader.lexicon) - 1))
+        self.token_step = torch.compile(self._token_step, fullgraph=True, dynamic=False)
+        self.capture: Capture | None = cuda_graph if env.device.type == "cuda" else None
+        self.replay: Replay | None = None
+        self._settings = settings
+        self._captured_for: tuple[Any, object] = (None, None)
 
     @torch.no_grad()
     def values(self) -> Tensor:
@@ -53,13 +57,22 @@ class GraphRollout(Rollout):
         def cycle() -> list[Step]:
             return [self.token_step(width, restart) for width in self.cycle]
 
-        # A reset leaves the state laid out otherwise than a step does, which would cost a graph of its own.
-        steps = [self._token_step(width, restart) for width in self.cycle]
-        if self.capture:
-            steps += cycle()  # Compiles what is new, which a capture must not meet.
-        replay = self._replayer(cycle) if self.capture else cycle
+        steps: list[Step] = []
+        starts, settings = self.env.games.starts, (restart, self.policy.sampling.temperature, self._settings())
+        if self.replay and self._captured_for[0] is starts and self._captured_for[1] == settings:
+            self.replay.resume()
+        else:
+            # A reset leaves the state laid out otherwise than a step does, which would cost a graph of its own.
+            steps += [self._token_step(width, restart) for width in self.cycle]
+            if self.capture:
+                steps += cycle()  # Compiles what is new, which a capture must not meet.
+                self.replay = None  # Frees the old graph's memory first.
+                self.replay = Replay(self.capture, cycle, self._state, self._load)
+                self._captured_for = starts, settings
         while len(steps) < length if length else len(steps) % CHECK_EVERY or not self.observation.get("done").all():
-            steps += replay()
+            steps += (self.replay or cycle)()
+        if self.replay:
+            self.replay.release()
         fields = _close_gaps(stack(steps))
         seen = fields.pop("seen").cpu().numpy()
         used = max(1, int((seen[:, :, 1] > 0).sum(1).max()))
@@ -94,6 +107,7 @@ class GraphRollout(Rollout):
         env, contexts = self.env, self.policy.decoder.contexts
         if (room := env.context_room(self.policy.model.max_context)) > self.decoder.capacity:
             self.decoder = StaticDecoder(self.policy.model, len(env.games), room)
+            self.replay = None
         tokens, length = (torch.from_numpy(each).to(env.device) for each in (contexts.tokens, contexts.length))
         everyone = torch.ones_like(env.games.cut)
         self.decoder.edit(torch.zeros_like(length), length, tokens, everyone)
@@ -111,26 +125,6 @@ class GraphRollout(Rollout):
         for _ in range(0, tokens - 1, width):
             self.decoder.advance(width, spare=1)
 
-    def _replayer(self, cycle: Callable[[], list[Step]]) -> Callable[[], list[Step]]:
-        """A cycle as work that reads one set of buffers, and writes its results back to them."""
-        assert self.capture is not None
-        buffers = _clone(self._state())
-        steps: list[Step] = []
-
-        def work() -> None:
-            self._load(buffers)
-            steps[:] = cycle()
-            _copy(_clone(self._state()), buffers)  # One buffer's new value may be another's old one.
-            self._load(buffers)
-
-        replay = self.capture(work)
-
-        def replayed() -> list[Step]:
-            replay()
-            return [_clone(step) for step in steps]
-
-        return replayed
-
     def _state(self) -> dict[str, Any]:
         sums = {name: getattr(self, name) for name in ("move_nll", "episode_return", "episode_length")}
         parts = {"env": self.env.step_state(), "decoder": self.decoder.state_dict(), "key": self.policy.key}
@@ -144,11 +138,9 @@ class GraphRollout(Rollout):
         vars(self).update(state["sums"])
 
 
-def _cuda_graph(work: Callable[[], None]) -> Callable[[], None]:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        work()
-    return graph.replay
+def _usual_tokens(lexicon: Lexicon) -> int:
+    """In a move, with the one that ends it. Where words differ in length, short ones are played most."""
+    return int(lengths(lexicon.spellings[:-1, 0]).median()) if lexicon.prefix_free else 3
 
 
 def _close_gaps(fields: Step) -> Step:
@@ -160,17 +152,3 @@ def _close_gaps(fields: Step) -> Step:
         name: column[rows, order] * valid.view(*valid.shape, *[1] * (column.ndim - 2))
         for name, column in fields.items()
     }
-
-
-def _clone(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {name: _clone(value) for name, value in state.items()}
-    return state.clone() if isinstance(state, Tensor) else state
-
-
-def _copy(source: Any, target: Any) -> None:
-    if isinstance(target, dict):
-        for name, value in target.items():
-            _copy(source[name], value)
-    elif isinstance(target, Tensor):
-        target.copy_(source)

@@ -101,7 +101,7 @@ class Rollout:
             "value": td.get("state_value")[:, 0],
             "valid": valid,
             "choices": choices,
-            "move": games.moves.gather(1, ply)[:, 0] // MARKS,
+            "move": games.moves.gather(1, ply)[:, 0] // MARKS * step["moved"],
             "result": games.result(games.side),
             "episode_return": self.episode_return + step["reward"] * valid,
             "episode_length": self.episode_length + step["moved"],

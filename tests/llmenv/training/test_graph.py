@@ -11,7 +11,7 @@ FORMATS = {
     "pgn": WINDOWS | {"model.format": "pgn", "env.legal_only": False, "env.on_illegal": "random", "ppo.envs": 4},
     "pieces": WINDOWS | {"model.format": "pieces", "env.opponent": "self", "reward.shaping": 0.1, "ppo.envs": 4},
 }
-FIELDS = ("action", "log_prob", "value", "reward", "done", "moved", "illegal", "episode_return")
+FIELDS = ("action", "log_prob", "value", "reward", "done", "moved", "illegal", "episode_return", "choices", "move")
 
 
 def compiled(settings, backend=None):
@@ -76,14 +76,28 @@ def test_the_host_reads_at_most_once_in_16_steps(changes, monkeypatch):
     assert 0 < reads.count <= len(steps) / 16
 
 
-@pytest.mark.parametrize("baseline", ["value", "group"])
-def test_replaying_from_fixed_buffers_gives_the_same_games_and_a_ratio_of_one(baseline):
-    settings = FORMATS["pgn"] | {"ppo.baseline": baseline, "ppo.steps": 30}
+@pytest.mark.parametrize(("format", "baseline"), [("pgn", "value"), ("pgn", "group"), ("pieces", "value")])
+def test_replaying_from_fixed_buffers_gives_the_same_games_and_a_ratio_of_one(format, baseline):
+    settings = FORMATS[format] | {"ppo.baseline": baseline, "ppo.steps": 30}
     trainer = compiled(settings)
     trainer.collector.rollout.capture = lambda work: work
     assert_same_games([collect(trainer)], [collect(build(**settings))])
     for trainer.progress.iterations in (1, 4):
         assert trainer.iterate(0)["first_ratio_error"] < 1e-4
+
+
+def test_no_row_sits_out_where_moves_are_all_as_long():
+    assert collect(compiled(FORMATS["pieces"] | {"ppo.steps": 12})).valid.sum() == 4 * 12
+
+
+def test_a_capture_lasts_until_the_pool_or_the_opponents_change():
+    settings = FORMATS["pgn"] | {"ppo.steps": 12, "env.opponents": ["random", "greedy"], "env.promote_at": 0.9}
+    trainer, captures = compiled(settings), []
+    trainer.collector.rollout.capture = lambda work: captures.append(iteration) or work
+    for iteration in range(6):
+        trainer.opponents.active = 1 + (iteration >= 2)
+        collect(trainer, iteration)
+    assert captures == [0, 2, 4] and trainer.config.positions.refresh == 4
 
 
 @pytest.mark.cuda
@@ -94,4 +108,7 @@ def test_a_cuda_graph_plays_the_games_of_the_cpu(format):
     from llmenv.training.world import World
 
     torch.compiler.reset()
-    assert_same_games([collect(build(World("cuda"), **settings, compile=True))], [collect(build(**settings))])
+    trainers = build(World("cuda"), **settings, compile=True), build(**settings)
+    assert_same_games(*([collect(trainer, iteration) for iteration in range(3)] for trainer in trainers))
+    for trainers[0].progress.iterations in (3, 4, 5):  # New weights, and at 4 a new pool.
+        assert trainers[0].iterate(0)["first_ratio_error"] < 1e-3
