@@ -64,6 +64,11 @@ class TokenEnv(TransformedEnv):
         return any(isinstance(each, LegalMask) for each in self.transform)
 
     @property
+    def built_in(self) -> bool:
+        """Whether every transform is one of llmenv's."""
+        return all(isinstance(each, GameTransform) for each in self.transform)
+
+    @property
     def append(self) -> AppendToken:
         return self._find(AppendToken)
 
@@ -120,7 +125,7 @@ class TokenEnv(TransformedEnv):
 
     def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
         """As in TorchRL, by `restart` where every transform is one of llmenv's."""
-        if not all(isinstance(each, GameTransform) for each in self.transform):
+        if not self.built_in:
             return super().maybe_reset(tensordict)
         return self.restart(tensordict) if tensordict.get("done").any() else tensordict
 

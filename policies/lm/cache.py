@@ -13,12 +13,12 @@ from torch.nn.functional import pad
 from llmenv.policies.lm.attention import Layer
 from llmenv.policies.lm.contexts import ragged
 
-_SHORT = 8
+_SHORT = 16
 """Rows with more new tokens than this attend apart from the others, which would be padded to match."""
 
 
 class Cache:
-    """Keys and values as [B, capacity, heads, size] for each layer. The capacity grows on demand."""
+    """Keys and values as [B, heads, capacity, size] for each layer. The capacity grows on demand."""
 
     def __init__(self, rows: int, limit: int) -> None:
         self.rows, self.limit = rows, limit
@@ -26,11 +26,11 @@ class Cache:
 
     def reserve(self, layer: int, like: tuple[Tensor, Tensor], length: int) -> list[Tensor]:
         if layer not in self.layers:
-            self.layers[layer] = [x.new_zeros(self.rows, 0, x.shape[1], x.shape[3]) for x in like]
-        capacity = self.layers[layer][0].shape[1]
+            self.layers[layer] = [x.new_zeros(self.rows, x.shape[1], 0, x.shape[3]) for x in like]
+        capacity = self.layers[layer][0].shape[2]
         if capacity < length:
             extra = min(max(length + 8, 2 * capacity), self.limit) - capacity
-            self.layers[layer] = [pad(x, (0, 0, 0, 0, 0, extra)) for x in self.layers[layer]]
+            self.layers[layer] = [pad(x, (0, 0, 0, extra)) for x in self.layers[layer]]
         return self.layers[layer]
 
 
@@ -92,18 +92,17 @@ class Plan:
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         stores = self.cache.reserve(layer.number, (key, value), self.length)
         for store, new in zip(stores, (key, value), strict=True):
-            flat, capacity = store.flatten(0, 1), store.shape[1]
-            flat.index_copy_(0, self.row * capacity + self.position, new[0].transpose(0, 1))
+            store[self.row, :, self.position] = new[0].transpose(0, 1)
             if self.copies is not None:
                 target, source, position = self.copies
-                flat.index_copy_(0, target * capacity + position, flat.index_select(0, source * capacity + position))
+                store[target, :, position] = store[source, :, position]
         packed = query[0].transpose(0, 1)
         outputs = []
         for group in self.groups:
             if layer.window not in group.masks:
                 group.masks[layer.window] = layer.mask(group.positions, group.length)
-            used = (store[:, : group.length] for store in stores)
-            keys, values = ((x if group.rows is None else x.index_select(0, group.rows)).transpose(1, 2) for x in used)
+            used = (store[:, :, : group.length] for store in stores)
+            keys, values = (x if group.rows is None else x.index_select(0, group.rows) for x in used)
             queries = packed.index_select(0, group.queries).unflatten(0, group.positions.shape).transpose(1, 2)
             mixed = layer.attend(queries, keys, values, group.masks[layer.window])
             outputs.append(mixed.transpose(1, 2).flatten(0, 1).index_select(0, group.places))

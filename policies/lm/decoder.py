@@ -38,6 +38,10 @@ class Decoder:
             self.model.drop_casts()
         self._sampled = sampled
 
+    def defer(self, edits: Edits) -> None:
+        """Apply `edits`, and leave computing them to the row's next `advance`."""
+        self._cached = np.minimum(self._cached, self.contexts.apply(edits))
+
     @torch.no_grad()
     def advance(self, edits: Edits) -> tuple[Tensor, Tensor]:
         """Returns the features [U, D] that end the distinct contexts, and [B] which of them each row has.
@@ -45,7 +49,7 @@ class Decoder:
         At least one row must append something. Rows that do not are given any.
         """
         contexts = self.contexts
-        self._cached = np.minimum(self._cached, contexts.apply(edits))
+        self.defer(edits)
         length, active = contexts.length, edits.count.nonzero()[0]
         if length.max() > self.model.max_context:
             limit = self.model.max_context

@@ -96,11 +96,22 @@ class ModelPolicy(TensorDictModuleBase):
                 {"action": zeros, "action_log_prob": zeros.float(), "state_value": zeros.float()[:, None]}
             )
         features, inverse = self.decoder.advance(edits)
-        active = torch.from_numpy(edits.count > 0).to(self.key.device, non_blocking=True)
-        self.key = torch.where(active, noise.mix(self.key, 1), self.key)
+        self._move_keys(edits)
         action, log_prob = self.sampling.sample(features, inverse, noise.uniform(self.key), *constraints(tensordict))
         value = self.model.value(features).take(inverse)[:, None]
         return tensordict.update({"action": action, "action_log_prob": log_prob, "state_value": value})
+
+    def act_forced(self, tensordict: TensorDictBase, edits: Edits) -> TensorDictBase:
+        """`act` without the model, for rows whose mask leaves one token. Their value is given as 0."""
+        self.decoder.defer(edits)
+        self._move_keys(edits)
+        action = self.sampling.tokens.take(tensordict.get("mask").byte().argmax(1))
+        zeros = torch.zeros_like(action, dtype=torch.float32)
+        return tensordict.update({"action": action, "action_log_prob": zeros, "state_value": zeros[:, None]})
+
+    def _move_keys(self, edits: Edits) -> None:
+        active = torch.from_numpy(edits.count > 0).to(self.key.device, non_blocking=True)
+        self.key = torch.where(active, noise.mix(self.key, 1), self.key)
 
     def evaluate(self, rollout: TensorDictBase, *, budget: int = 4096) -> tuple[Tensor, Tensor]:
         """Score a [B, T] rollout that starts at a reset, with gradients and one pass for each shared prefix.

@@ -12,14 +12,13 @@ from llmenv.policies.lm.contexts import Edits
 from llmenv.policies.lm.policy import ModelPolicy
 from llmenv.policies.lm.static import StaticDecoder
 from llmenv.training.collection.replay import Capture, Replay, cuda_graph
-from llmenv.training.collection.rollout import Rollout, Step, pack_edit, stack
+from llmenv.training.collection.rollout import Rollout, Step, hold_edits, pack_edit, stack
 from llmenv.transforms.env import TokenEnv
 from llmenv.transforms.formats.base import lengths
 from llmenv.transforms.lexicon import Lexicon
 
 CHECK_EVERY = 24
 """Steps between looks at whether every game is over, when they are played out."""
-_EDIT = ("keep", "count", "tokens")
 _PREFILL_BUDGET = 2**16  # Tokens in one pass over the contexts that a rollout starts from.
 
 
@@ -95,7 +94,7 @@ class GraphRollout(Rollout):
         changed = ready | step["done"]
         if restart:
             after = self.env.restart(after)
-        self.observation = after.update({key: torch.where(changed[:, None], after[key], before[key]) for key in _EDIT})
+        self.observation = hold_edits(before, after, changed)
         self._apply(self.observation, changed)
         return step | {"seen": pack_edit(before)}
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from llmenv.games.history import MARKS
 from llmenv.policies.lm.contexts import Edits
 from llmenv.policies.lm.policy import ModelPolicy
+from llmenv.policies.lm.sampling import constraints
 from llmenv.policies.lm.scoring import follow
 from llmenv.policies.lm.trie import PrefixTrie
 from llmenv.training.collection.trajectory import Trajectory
@@ -17,10 +18,16 @@ from llmenv.transforms.env import TokenEnv
 Step = dict[str, Tensor]
 """Fields of a `Trajectory`, the reward terms, and `edit`: the observation that followed, before any reset."""
 _TERM = "reward/"
+_EDIT = ("keep", "count", "tokens")
+_FORCED_SHARE = 0.125  # Of the rows. Fewer are not worth a step of their own.
 
 
 class Rollout:
-    """Plans each pass on the host, to compute only what is new. That takes one read from the device a step."""
+    """Plans each pass on the host, to compute only what is new. That takes a read from the device a step.
+
+    When games are played out under the mask, rows with one choice take a step of their own, without the model. Their
+    tokens then join the next pass, so there are fewer passes, and the other rows have an idle step.
+    """
 
     def __init__(self, env: TokenEnv, policy: ModelPolicy) -> None:
         self.env = env
@@ -62,6 +69,10 @@ class Rollout:
         fields, edits = self._play(length)
         shape = fields["action"].shape
         following = fields.pop("edit")
+        if length is None and self.policy.sampling.legal_only:
+            fields["value"] = _carry(
+                fields["value"], fields["valid"] & ~_forced(fields["mask"], fields.get("answering"))
+            )
         terms = {key.removeprefix(_TERM): fields.pop(key) for key in self._terms}
         terms["penalty"] = -self.env.append.penalty * fields["illegal"].float()
         trie = PrefixTrie(forks=not self.policy.model.slow)
@@ -79,10 +90,19 @@ class Rollout:
         env, policy = self.env, self.policy
         steps: list[Step] = []
         edits = []
+        # Other libraries' transforms would count the idle steps.
+        skips = length is None and policy.sampling.legal_only and not policy.model.slow and env.built_in
         with policy.model.autocast():  # Around the loop, so that weights are cast once.
             while len(steps) != length and (edit := Edits.read(self.observation)).count.any():
-                td = policy.act(self.observation, edit)
-                step, after = self._step(td, ~td.get("done")[:, 0])
+                before = self.observation
+                valid = ~before.get("done")[:, 0]
+                forced = valid & _forced(*constraints(before)) if skips else None
+                if forced is not None and forced.sum() >= _FORCED_SHARE * valid.sum():
+                    edit = edit._replace(count=edit.count * forced.cpu().numpy())
+                    step, after = self._step(policy.act_forced(before, edit), forced)
+                    after = hold_edits(before, after, forced)
+                else:
+                    step, after = self._step(policy.act(before, edit), valid)
                 self.observation = after if length is None else env.restart(after)
                 steps.append(step)
                 edits.append(edit)
@@ -118,6 +138,23 @@ class Rollout:
         self.episode_return = step["episode_return"] * ~step["done"]
         self.episode_length = step["episode_length"] * ~step["done"]
         return step, after.select(*self.observation.keys(True, True), strict=False).exclude(*self.policy.out_keys)
+
+
+def _forced(mask: Any, answering: Tensor | None) -> Tensor:
+    """[...] Where the `mask` [..., K] leaves one token."""
+    single = mask.sum(-1) == 1
+    return single if answering is None else single & answering
+
+
+def _carry(values: Tensor, known: Tensor) -> Tensor:
+    """[B, T] At each step, the last of the `values` that is `known`, or 0."""
+    last = (known * torch.arange(known.shape[1], device=known.device)).cummax(1).values
+    return (values * known).gather(1, last)
+
+
+def hold_edits(before: TensorDictBase, after: TensorDictBase, stepped: Tensor) -> TensorDictBase:
+    """The observation `after` a step, in which rows outside `stepped` [B] still have the edit that they had."""
+    return after.update({key: torch.where(stepped[:, None], after.get(key), before.get(key)) for key in _EDIT})
 
 
 def pack_edit(td: TensorDictBase) -> Tensor:

@@ -32,6 +32,7 @@ class Trajectory(TensorClass):
     """The row was not idle."""
     log_prob: Tensor = _UNSET
     value: Tensor = _UNSET
+    """In games that are played out, a token that the mask forces has the value of the last choice."""
     next_value: Tensor = _UNSET
     """Of the observation that followed, even if the game was cut there."""
     reward: Tensor = _UNSET

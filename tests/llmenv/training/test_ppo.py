@@ -22,9 +22,9 @@ def score(trainer, trajectory, **options):
 
 def watch(trainer):
     """A list that fills with what the policy sees and does."""
-    policy, seen = trainer.collector.policy, []
-    act = policy.act
-    policy.act = lambda td, edits: seen.append(act(td, edits).copy()) or td
+    rollout, seen = trainer.collector.rollout, []
+    step = rollout._step
+    rollout._step = lambda td, valid: seen.append(td.copy()) or step(td, valid)
     return seen
 
 
@@ -48,6 +48,25 @@ def test_the_first_ratio_is_one_in_every_iteration(tmp_path, architecture, legal
         assert metrics["first_ratio_error"] < 1e-4 and metrics["grad_norm"] > 0
         flags |= {key for key in ("done", "illegal", "moved") if getattr(trajectory, key).any()}
     assert flags >= {"done", "moved" if legal_only else "illegal"}
+
+
+@pytest.mark.parametrize("format", ["pgn", "pieces"])
+def test_forced_tokens_spare_passes_and_change_no_game(format, monkeypatch):
+    def play():
+        trainer = build(**{"model.format": format, "env.opponent": "random", "env.max_moves": 6, "ppo.group": 2})
+        model, passes = trainer.learner.actor, []
+        torch.nn.init.normal_(model.value_head.weight, generator=torch.Generator().manual_seed(0))
+        with model.lm.base_model.register_forward_hook(lambda *_: passes.append(0)):
+            trajectory = collect(trainer)
+        assert accumulate(trainer, trajectory)["ratio_error"] < 1e-4
+        fields = ("action", "log_prob", "value", "reward", "done", "advantage", "value_target", "move_nll")
+        return {name: getattr(trajectory, name)[trajectory.valid] for name in fields}, len(passes)
+
+    found, passes = play()
+    monkeypatch.setattr("llmenv.training.collection.rollout._FORCED_SHARE", 2)
+    expected, every_step = play()
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    assert passes < every_step
 
 
 def test_a_truncated_game_is_bootstrapped_from_its_last_observation():
@@ -142,7 +161,7 @@ def test_the_variety_bonus_pays_legal_moves_for_their_own_tokens():
     trajectory = build().collect(0)
     before = trajectory.reward.clone()
     advantages.add_variety_bonus(trajectory, 0.3)
-    move_nll = -trajectory.log_prob[:, :2].sum(1)
+    move_nll = -(trajectory.log_prob * trajectory.valid * (trajectory.valid.cumsum(1) <= 2)).sum(1)
     torch.testing.assert_close((trajectory.reward - before).sum(1), 0.3 * move_nll.clamp(max=5))
 
 
