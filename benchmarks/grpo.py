@@ -8,6 +8,7 @@ alone, and stops when the last 512 samples, all from new positions, are 60% lega
 """
 
 import argparse
+import sys
 import tempfile
 import time
 from collections import deque
@@ -34,6 +35,7 @@ class Clock:
     def note(self, legal_rate: float, seconds: float) -> None:
         self.recent.append(legal_rate)
         self.steps, self.seconds = self.steps + 1, seconds
+        print(f"step {self.steps}: {legal_rate:.0%} legal at {seconds:.0f} s", file=sys.stderr)
         if self.rate >= self.goal or seconds > self.limit:
             raise Finished
 

@@ -64,7 +64,7 @@ class GameEnv(EnvBase):
         ready = ready & games.live
         if (stepping := tensordict.get("_step", None)) is not None:
             ready = ready & stepping.reshape(-1)
-        moved = ready & (move != NO_MOVE)
+        moved = ready.logical_and(move)
         games.side = torch.where(ready, games.state.turn, games.side)
         games.resigned = games.resigned | (ready ^ moved)
         games.play(move * moved, moved)

@@ -1,7 +1,6 @@
 """Counter-based randomness: a row's draws depend on its own seed alone, never on its neighbours."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,12 +18,6 @@ _SECOND = signed(0x94D049BB133111EB)
 
 def mix(key: Tensor, counter: Tensor | int) -> Tensor:
     """A new key for each key and counter, by SplitMix64 with sign-extending shifts."""
-    if key.is_cpu and key.ndim and not torch.compiler.is_compiling():  # NumPy starts an operation much sooner.
-        return torch.from_numpy(_mix(key.numpy(), counter if isinstance(counter, int) else counter.numpy()))
-    return _mix(key, counter)
-
-
-def _mix(key: Any, counter: Any) -> Any:
     x = (key + 1) * _SECOND + (signed(counter * _GOLDEN) if isinstance(counter, int) else counter * _GOLDEN)
     x = (x ^ (x >> 30)) * _FIRST
     x = (x ^ (x >> 27)) * _SECOND

@@ -39,7 +39,7 @@ class RandomLegal(TensorDictModuleBase):
             others, none = astray.take(words), len(self._next_token) - 1
             alive = (others >= astray.take(span.low)[:, None]) & (others < astray.take(span.high)[:, None])
             word = astray.put(word, others.masked_fill(~alive, none).amin(1).long())
-        action = self._next_token.take(word * self._next_token.shape[1] + span.depth)
+        action = self._next_token.take(span.depth.add(word, alpha=self._next_token.shape[1]))
         return tensordict.set("action", self._open_answers(action))
 
     def _open_answers(self, action: Tensor) -> Tensor:

@@ -114,6 +114,8 @@ class AppendToken(GameTransform):
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         illegal = tensordict.get("rejected")[:, None]
         self.list_moves(self.games.played != self.listed)
+        if self.games.compact and not illegal.any():
+            return next_tensordict.set("illegal", illegal)
         reward = next_tensordict.get("reward") - self.penalty * illegal
         return next_tensordict.update({"illegal": illegal, "reward": reward})
 

@@ -195,7 +195,12 @@ class TokenEnv(TransformedEnv):
         return self._compiled(tensordict.select("action", *self.observation_keys, strict=False))
 
     def _step_rows(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return super()._step(tensordict)
+        if "_step" in tensordict or "next" in tensordict:
+            return super()._step(tensordict)
+        # The rest of `TransformedEnv._step` would find nothing to do, and take a twentieth of a small batch's time.
+        transform = self.transform
+        given = transform._inv_call(tensordict.copy())
+        return transform._step(given, self.base_env._step(given))
 
     def _skip_tensordict(self, tensordict: TensorDictBase) -> TensorDictBase:
         """A step that leaves out every row. TorchRL's own would repeat the last flags and drop the token."""

@@ -46,7 +46,7 @@ class LegalMask(GameTransform):
         alive = (words >= span.low.int()[:, None]) & (words < span.high.int()[:, None])
         mask, stuck = (self._gather if self.games.compact else self._scatter)(words, span.depth, alive)
         # An attempt that no move can save, or a finished game, may only end.
-        mask[:, self._end] |= stuck
+        mask.select(1, self._end).logical_or_(stuck)
         return mask
 
     def _scatter(self, words: Tensor, depth: Tensor, alive: Tensor) -> tuple[Tensor, Tensor]:
@@ -59,11 +59,13 @@ class LegalMask(GameTransform):
         """The same from the `alive` words alone, without a pass over the whole mask."""
         place = alive.view(-1).nonzero().squeeze(1)
         row = place // words.shape[1]
-        key = words.view(-1).index_select(0, place) * self._depths + depth.index_select(0, row)
+        key = depth.index_select(0, row).add_(words.view(-1).index_select(0, place), alpha=self._depths)
         if not (goes_on := self._goes_on.index_select(0, key)).all():
             row, key = row[goes_on], key[goes_on]
         mask = alive.new_zeros(len(words), len(self.tokens))
-        mask.view(-1).scatter_(0, self._unpadded.index_select(0, key).add_(row[:, None] * mask.shape[1]).view(-1), True)
+        mask.view(-1).scatter_(
+            0, self._unpadded.index_select(0, key).add_(row[:, None], alpha=mask.shape[1]).view(-1), True
+        )
         return mask, alive.new_ones(len(words)).index_fill_(0, row, False)
 
     def _write(self, td: TensorDictBase, mask: Tensor) -> TensorDictBase:

@@ -36,8 +36,11 @@ class Opponent(GameTransform):
         games = self.games
         if not self._reply(next_tensordict.get("moved").squeeze(1)):
             return next_tensordict
+        next_tensordict.set("ply", games.state.ply.int()[:, None])
+        if games.compact and torch.equal(games.terminated, games.paid):  # No reply has ended a game.
+            return next_tensordict
         reward = next_tensordict.get("reward") + games.settle()[:, None]
-        return next_tensordict.update({"reward": reward, "ply": games.state.ply.int()[:, None], **status(games)})
+        return next_tensordict.update({"reward": reward, **status(games)})
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
         games, mask = self.games, reset_mask(self.games, tensordict)

@@ -3,6 +3,7 @@
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torch.nn.functional import pad
 from torchrl.data import Composite
 
 from llmenv.common.errors import InputError
@@ -49,8 +50,7 @@ class Prompt(GameTransform):
         length = torch.where(rejected, self.base, self.length + pending)
         token = tensordict.get("action").reshape(-1).int()
         last = torch.where(pending, token, torch.where(rejected, self.anchor, self.last))
-        tokens = last.new_zeros(len(games), self.format.width)
-        tokens[:, 0] = last
+        tokens = pad(last[:, None], (0, self.format.width - 1))
         keep, count = length - 1, torch.ones_like(length)
         prompted = moved
         if self.format.converses:
@@ -69,13 +69,13 @@ class Prompt(GameTransform):
             if not games.compact or full.any():
                 games.cut = games.cut | rows.put(torch.zeros_like(moved), full)
                 next_tensordict.update(status(games))
-        idle = ~(pending | rejected | moved | games.live)
-        return self._write(next_tensordict, prompted, keep, tokens, count, idle)
+        live = games.live
+        busy = None if games.compact and live.all() else pending | rejected | moved | live
+        return self._write(next_tensordict, prompted, keep, tokens, count, busy)
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
         games, mask = self.games, reset_mask(self.games, tensordict)
-        tokens = self.last.new_zeros(len(games), self.format.width)
-        tokens[:, 0] = self.last
+        tokens = pad(self.last[:, None], (0, self.format.width - 1))
         keep, count, rows = self.length - 1, torch.ones_like(self.length), games.rows(mask)
         if not rows.empty:
             new, added = self.format.opening(rows)
@@ -86,7 +86,7 @@ class Prompt(GameTransform):
                 added = torch.where(fits, added, 1)
             fresh = (torch.zeros_like(added), new, added)
             keep, tokens, count = self._edit(rows, added > 0, (keep, tokens, count), fresh)
-        return self._write(tensordict_reset, mask, keep, tokens, count, torch.zeros_like(mask))
+        return self._write(tensordict_reset, mask, keep, tokens, count)
 
     @staticmethod
     def _edit(rows: Rows, use: Tensor, old: tuple[Tensor, ...], new: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -98,12 +98,19 @@ class Prompt(GameTransform):
         return tuple(rows.put(a, torch.where(pick, b, rows.take(a))) for pick, a, b in parts)
 
     def _write(
-        self, td: TensorDictBase, prompted: Tensor, keep: Tensor, tokens: Tensor, count: Tensor, idle: Tensor
+        self,
+        td: TensorDictBase,
+        prompted: Tensor,
+        keep: Tensor,
+        tokens: Tensor,
+        count: Tensor,
+        busy: Tensor | None = None,
     ) -> TensorDictBase:
         self.length, self.last = keep + count, tokens.gather(1, count[:, None] - 1).squeeze(1)
         self.base = torch.where(prompted, self.length, self.base)
         self.anchor, self.written = torch.where(prompted, self.last, self.anchor), self.games.played
-        keep, count = torch.where(idle, self.length, keep), count * ~idle
+        if busy is not None:
+            keep, count = torch.where(busy, keep, self.length), count * busy
         return td.update({"keep": keep.int()[:, None], "tokens": tokens, "count": count.int()[:, None]})
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:

@@ -80,7 +80,7 @@ class WordReader(Reader):
         closed = self.length >= self._ends_from.take(token)
         ended = (closed | (self.length >= self.limit - 1)) & active
         reading = Reading(ended, torch.where(closed, self._word.take(self.node), NO_WORD), self._mark.take(self.node))
-        after = self._next.take(self.node * self._width + self._column.take(token))
+        after = self._next.take(self._column.take(token).add(self.node, alpha=self._width))
         if self.lexicon.prefix_free:
             word = self._word.take(after.long())
             reading = Reading(ended | (active & ((word != NO_WORD) | (after == DEAD))), word, reading.mark)

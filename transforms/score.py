@@ -77,14 +77,17 @@ class Score(GameTransform):
         earned = {f"reward/{name}": term(turns) for name, term in self.terms.items()}
         score = sum(earned.values(), torch.zeros_like(self.lead))
         self._measure(moved)
-        entries = {"reward": score, "score": score.clone(), "material": self.lead * (1 - 2 * games.side)}
+        entries = {"reward": score, "score": score.clone(), "material": self._agents_lead()}
         if self.itemised:
             entries |= earned
         return next_tensordict.update({name: value[:, None] for name, value in entries.items()})
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
         self._measure(reset_mask(self.games, tensordict))
-        return tensordict_reset.set("material", (self.lead * (1 - 2 * self.games.side))[:, None])
+        return tensordict_reset.set("material", self._agents_lead()[:, None])
+
+    def _agents_lead(self) -> Tensor:
+        return torch.where(self.games.side.bool(), -self.lead, self.lead)
 
     def _measure(self, mask: Tensor) -> None:
         rows = self.games.rows(mask)

@@ -31,7 +31,7 @@ def _play(boards: list[Tensor], move: Tensor, mask: Tensor, claims: bool) -> lis
     *old, move, mask = _checked([*boards, move, mask], (*_FIELDS, _NUMBER, (torch.bool, ())))
     t = tables(move.device)
     moves = t.keep.shape[0]
-    new = _empty_boards(old)
+    new = list(map(torch.empty_like, old))
     assert t.launch is not None
     lookups = (moves, t.keep, t.put, t.reversible, t.hash_salt)
     if t.launch("play", move.shape[0], [*old, *new, move, mask, claims, *lookups]):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding
+from torch.nn.functional import embedding, pad
 
 from llmenv.common.errors import InputError
 from llmenv.games.game import Game
@@ -53,9 +53,10 @@ class TranscriptFormat(Format):
         marks = torch.arange(MARKS).clamp(max=len(words.marks) - 1)
         self._host_spellings = words.spellings.flatten(0, 1)
         self._host_spelling_of = (words.word_of_move[:, None] * len(words.marks) + marks).flatten()
-        self._spellings = self._host_spellings.to(games.device)
-        self._spelling_of = self._host_spelling_of.to(games.device)  # By history entry.
+        self._spellings = _after_a_blank(self._host_spellings).to(games.device)
+        self._spelling_of = (self._host_spelling_of + 1).to(games.device)  # By history entry.
         self._last_two = torch.arange(-2, 0, device=games.device)
+        self._next_two = self._last_two + 2  # From the present ply to the rows of `_before` that follow those two.
         self._host_before = torch.zeros(0, 1)
         self._refills = False
         self._columns = 0
@@ -78,7 +79,7 @@ class TranscriptFormat(Format):
         if len(self._host_before) < last + self.games.capacity + 3:
             texts = [self.style.before(ply) for ply in range(last + self.games.capacity + 3 + 64 * self._refills)]
             self._host_before = padded(self.vocabulary.encode(texts))
-            self._before = self._host_before.to(self.games.device)
+            self._before = _after_a_blank(self._host_before).to(self.games.device)
         first_ply = starts.state.ply - starts.length
         heads = list(zip(starts.origins, first_ply.tolist(), strict=True))
         distinct = {head: number for number, head in enumerate(dict.fromkeys(heads))}
@@ -123,9 +124,13 @@ class TranscriptFormat(Format):
         games = self.games
         index = games.played[:, None] + self._last_two
         entries = rows.take(games.moves.gather(1, index.clamp(0, games.capacity))).long()  # [R, 2]
-        index, next_ply = rows.take(index), rows.take(games.state.ply)[:, None] + self._last_two + 1
-        moves = embedding(self._spelling_of.take(entries), self._spellings)
-        after = embedding(next_ply.clamp(min=0), self._before)
-        known_move, known_text = index < (first + shown)[:, None], index < first[:, None]
-        parts = [moves.masked_fill(known_move[..., None], -1), after.masked_fill(known_text[..., None], -1)]
-        return torch.cat(parts, 2).flatten(1)
+        next_ply = rows.take(games.state.ply)[:, None] + self._next_two
+        unknown = rows.take(index) - first[:, None]
+        # Both tables begin with a blank row.
+        moves = embedding(self._spelling_of.take(entries) * (unknown >= shown[:, None]), self._spellings)
+        after = embedding(next_ply * (unknown >= 0), self._before)
+        return torch.cat([moves, after], 2).flatten(1)
+
+
+def _after_a_blank(table: Tensor) -> Tensor:
+    return pad(table, (0, 0, 1, 0), value=-1)
