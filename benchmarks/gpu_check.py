@@ -62,9 +62,8 @@ def env(games: int, setup: Setup, args: argparse.Namespace) -> Figures:
     options = {"num_envs": 8 if args.small else games, "legal_only": True, "device": setup.device}
     envs = [llmenv.make("chess", models.tokenizer("bpe"), compile=each, **options) for each in (False, setup.compile)]
     works = [lean(each, RandomLegal(each), 100) for each in envs]
-    for each in envs:
-        each.restart(each.reset())
-    works[1]()
+    for work in works * 2:  # Until games end, so that resets are compiled too.
+        work()
     yield READY
     eager, compiled = race(setup, *works, repeats=3)
     yield {"eager_moves_per_second": eager, "compiled_moves_per_second": compiled, "peak_megabytes": _peak(setup)}

@@ -11,7 +11,7 @@ from llmenv.games import noise
 from llmenv.policies.lm.contexts import Edits
 from llmenv.policies.lm.policy import ModelPolicy
 from llmenv.policies.lm.static import StaticDecoder
-from llmenv.training.collection.replay import Capture, Replay, cuda_graph
+from llmenv.training.collection.replay import Capture, Replay, cuda_graph, no_capture
 from llmenv.training.collection.rollout import Rollout, Step, hold_edits, pack_edit, stack
 from llmenv.transforms.env import TokenEnv
 from llmenv.transforms.formats.base import lengths
@@ -37,7 +37,7 @@ class GraphRollout(Rollout):
         self.decoder = StaticDecoder(policy.model, len(env.games), 1)
         self.cycle = (env.format.chunk, *[1] * (_usual_tokens(env.format.reader.lexicon) - 1))
         self.token_step = torch.compile(self._token_step, fullgraph=True, dynamic=False)
-        self.capture: Capture | None = cuda_graph if env.device.type == "cuda" else None
+        self.capture: Capture = cuda_graph if env.device.type == "cuda" else no_capture
         self.replay: Replay | None = None
         self._settings = settings
         self._captured_for: tuple[Any, object] = (None, None)
@@ -51,27 +51,12 @@ class GraphRollout(Rollout):
 
     def _play(self, length: int | None) -> tuple[Step, list[Edits]]:
         self._load_contexts()
-        restart = length is not None
-
-        def cycle() -> list[Step]:
-            return [self.token_step(width, restart) for width in self.cycle]
-
+        replay = self._replay_for(restart=length is not None)
+        replay.resume()
         steps: list[Step] = []
-        starts, settings = self.env.games.starts, (restart, self.policy.sampling.temperature, self._settings())
-        if self.replay and self._captured_for[0] is starts and self._captured_for[1] == settings:
-            self.replay.resume()
-        else:
-            # A reset leaves the state laid out otherwise than a step does, which would cost a graph of its own.
-            steps += [self._token_step(width, restart) for width in self.cycle]
-            if self.capture:
-                steps += cycle()  # Compiles what is new, which a capture must not meet.
-                self.replay = None  # Frees the old graph's memory first.
-                self.replay = Replay(self.capture, cycle, self._state, self._load)
-                self._captured_for = starts, settings
-        while len(steps) < length if length else len(steps) % CHECK_EVERY or not self.observation.get("done").all():
-            steps += (self.replay or cycle)()
-        if self.replay:
-            self.replay.release()
+        while len(steps) < length if length else self._goes_on(len(steps)):
+            steps += replay()
+        replay.release()
         fields = _close_gaps(stack(steps))
         seen = fields.pop("seen").cpu().numpy()
         used = max(1, int((seen[:, :, 1] > 0).sum(1).max()))
@@ -79,6 +64,19 @@ class GraphRollout(Rollout):
         for edit in edits:
             self.policy.decoder.contexts.apply(edit)
         return {name: column[:, :used] for name, column in fields.items()}, edits
+
+    def _goes_on(self, steps: int) -> bool:
+        return not steps or bool(steps % CHECK_EVERY) or not self.observation.get("done").all()
+
+    def _replay_for(self, restart: bool) -> Replay:
+        def cycle() -> list[Step]:
+            return [self.token_step(width, restart) for width in self.cycle]
+
+        starts, settings = self.env.games.starts, (restart, self.policy.sampling.temperature, self._settings())
+        if self.replay is None or self._captured_for[0] is not starts or self._captured_for[1] != settings:
+            self.replay = Replay(self.capture, cycle, self._state, self._load)
+            self._captured_for = starts, settings
+        return self.replay
 
     def _token_step(self, width: int, restart: bool) -> Step:
         policy, before = self.policy, self.observation

@@ -11,6 +11,10 @@ Capture = Callable[[Work], Work]
 """Records some work, and gives the function that replays it."""
 
 
+def no_capture(work: Work) -> Work:
+    return work
+
+
 def cuda_graph(work: Work) -> Work:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -19,7 +23,7 @@ def cuda_graph(work: Work) -> Work:
 
 
 class Replay:
-    """Call it to do `work` again, between `resume` and `release`.
+    """Call it to do `work`, between `resume` and `release`.
 
     `save` gives all the state that the work changes, as nested dicts of tensors, and `load` takes it. Whatever else
     the work reads must keep its place in memory.
@@ -28,21 +32,26 @@ class Replay:
     def __init__(
         self, capture: Capture, work: Callable[[], Any], save: Callable[[], Any], load: Callable[[Any], None]
     ) -> None:
+        self._capture = capture
+        self._work = work
         self._save = save
         self._load = load
         self._buffers = _clone(save())
         self._result: Any = None
-
-        def recorded() -> None:
-            load(self._buffers)
-            self._result = _clone(work())  # Parts of it may be buffers, which are about to change.
-            self.resume()
-
-        self._replay = capture(recorded)
+        self._replay: Work | None = None
 
     def __call__(self) -> Any:
-        self._replay()
-        return _clone(self._result)
+        if self._replay is not None:
+            self._replay()
+            return _clone(self._result)
+        self._run()  # Compiles, which a capture must not meet. It has the same inputs, so the same guards hold.
+        result = self._result
+        self._replay = self._capture(self._run)
+        return result
+
+    def _run(self) -> None:
+        self._result = _clone(self._work())  # Parts of it may be buffers, which are about to change.
+        self.resume()
 
     def resume(self) -> None:
         """Move the current state into the buffers."""

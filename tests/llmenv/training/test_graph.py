@@ -80,7 +80,6 @@ def test_the_host_reads_at_most_once_in_16_steps(changes, monkeypatch):
 def test_replaying_from_fixed_buffers_gives_the_same_games_and_a_ratio_of_one(format, baseline):
     settings = FORMATS[format] | {"ppo.baseline": baseline, "ppo.steps": 30}
     trainer = compiled(settings)
-    trainer.collector.rollout.capture = lambda work: work
     assert_same_games([collect(trainer)], [collect(build(**settings))])
     for trainer.progress.iterations in (1, 4):
         assert trainer.iterate(0)["first_ratio_error"] < 1e-4
