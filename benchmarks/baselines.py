@@ -8,7 +8,30 @@ from typing import Any
 import chess
 import torch
 from torch import Tensor
-from transformers import LogitsProcessorList, StaticCache
+from transformers import Cache, DynamicLayer, LogitsProcessorList
+
+
+class _InPlaceLayer(DynamicLayer):
+    """Faster than transformers' own: `DynamicCache` copies itself at each step, and `StaticCache` attends to padding."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__()
+        self.capacity = capacity
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        start = self.get_seq_length()
+        end = start + keys.shape[2]
+        if not self.is_initialized:
+            self.lazy_initialization(keys, values)
+            self.stores = [x.new_empty(*x.shape[:2], self.capacity, x.shape[3]) for x in (keys, values)]
+        for store, new in zip(self.stores, (keys, values), strict=True):
+            store[:, :, start:end] = new
+        self.keys, self.values = (store[:, :, :end] for store in self.stores)
+        return self.keys, self.values
+
+
+def make_cache(lm: Any, capacity: int) -> Cache:
+    return Cache(layers=[_InPlaceLayer(capacity) for _ in range(lm.config.num_hidden_layers)])
 
 
 def cache_argument(lm: Any) -> str:
@@ -64,7 +87,7 @@ def cached_games(lm: Any, tokenizer: Any, games: int, moves: int, head: Tensor) 
     Each pass takes one token a row, sampled or from the reply, as continuous batching does. So no row is padded.
     """
     rng, boards, made = random.Random(0), [chess.Board() for _ in range(games)], 0
-    end, cache = tokenizer.eos_token_id, StaticCache(config=lm.config, max_cache_len=10 * moves)
+    end, cache = tokenizer.eos_token_id, make_cache(lm, 10 * moves)
     weight = lm.get_output_embeddings().weight[head]
     column = {token: number for number, token in enumerate(head.tolist())}
 
@@ -114,7 +137,7 @@ def _only(options: list[dict[tuple[int, ...], chess.Move]], width: int, end: int
 @torch.no_grad()
 def bare_decoding(lm: Any, head: Tensor, rows: int, steps: int) -> None:
     """One token a forward pass, into a preallocated cache, with the same small `head` [K, D]."""
-    cache = StaticCache(config=lm.config, max_cache_len=steps)
+    cache = make_cache(lm, steps)
     tokens = torch.zeros(rows, 1, dtype=torch.int64, device=lm.device)
     for _ in range(steps):
         hidden = lm.base_model(input_ids=tokens, **{cache_argument(lm): cache}).last_hidden_state[:, -1]
