@@ -160,9 +160,11 @@ class Games(Stateful):
             return
         self.state = self.game.play_rows(self.state, move, rows)
         # Rows that do not move write past their last move, which is harmless.
-        column, entry = self.played.clamp(max=self.capacity)[:, None], history.entry(move, self.state.mark)
-        write = self.moves.scatter_ if self.compact else self.moves.scatter
-        self.moves = write(1, column, entry[:, None])
+        column, entry = self.played.clamp(max=self.capacity), history.entry(move, self.state.mark)
+        if self.compact:
+            self.moves.scatter_(1, column[:, None], entry[:, None])
+        else:  # The compiler would copy every game's moves for a `scatter_`.
+            self.moves[torch.arange(len(self), device=self.device), column] = entry
         self.played = self.played + mask
 
     def legal(self, rows: Rows) -> Tensor:

@@ -73,7 +73,7 @@ def make(
         penalty: The cost of an illegal attempt.
         result, material, legal, scorers, rewards: What moves earn. See `Score`.
         history: Also write the moves so far as a string, under `san` in chess. This is slow.
-        compile: Run each step as one compiled graph.
+        compile: Run each step, and each `restart`, as one compiled graph.
         compact: Compute only the rows that act, instead of keeping shapes fixed. The default is to do so on the CPU.
         seed: One for the batch, or one a row.
     """

@@ -66,7 +66,7 @@ class TokenEnv(TransformedEnv):
     @property
     def built_in(self) -> bool:
         """Whether every transform is one of llmenv's."""
-        return all(isinstance(each, GameTransform) for each in self.transform)
+        return all(isinstance(each, GameTransform) for each in self.transform.transforms)
 
     @property
     def append(self) -> AppendToken:
@@ -195,7 +195,7 @@ class TokenEnv(TransformedEnv):
         return self._compiled(tensordict.select("action", *self.observation_keys, strict=False))
 
     def _step_rows(self, tensordict: TensorDictBase) -> TensorDictBase:
-        if "_step" in tensordict or "next" in tensordict:
+        if "_step" in tensordict or "next" in tensordict or not self.built_in:
             return super()._step(tensordict)
         # The rest of `TransformedEnv._step` would find nothing to do, and take a twentieth of a small batch's time.
         transform = self.transform

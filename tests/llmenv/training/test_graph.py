@@ -1,5 +1,7 @@
 """The whole token step, model included, as one graph."""
 
+import shutil
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -52,6 +54,18 @@ def test_it_traces_once_over_200_steps_with_resets_and_plays_the_eager_games():
     assert found[1].done.sum() > 8
     collect(trainer, 4)
     assert len(graphs) == 2  # Nor for a new pool of starts.
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_it_compiles_to_machine_code_once_and_plays_the_eager_games():
+    settings = FORMATS["pgn"] | {"ppo.steps": 51}
+    trainer, eager = with_values(compiled(settings, "inductor")), with_values(build(**settings))
+    found = [collect(trainer)]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        found += [collect(trainer, iteration) for iteration in range(1, 4)]
+        collect(trainer, 4)  # With a new pool of starts.
+    assert_same_games(found, [collect(eager, iteration) for iteration in range(4)])
+    assert all(each.done.any() for each in found)
 
 
 class Reads(TorchDispatchMode):
