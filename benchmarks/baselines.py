@@ -12,7 +12,7 @@ from transformers import Cache, DynamicLayer, LogitsProcessorList
 
 
 class _InPlaceLayer(DynamicLayer):
-    """Faster than transformers' own: `DynamicCache` copies itself at each step, and `StaticCache` attends to padding."""
+    """Faster than the stock caches: `DynamicCache` copies itself at each step, and `StaticCache` attends to padding."""
 
     def __init__(self, capacity: int) -> None:
         super().__init__()

@@ -6,7 +6,7 @@ from copy import copy
 from functools import cache
 from html import escape
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
 from zlib import crc32
 
 import torch
@@ -103,7 +103,7 @@ class Game(ABC, Generic[S]):
 
     def play_rows(self, state: S, move: Tensor, rows: Rows) -> S:
         """All the positions, of which the selected `rows` have had their `move` [B]."""
-        return rows.put(state, self.play(rows.take(state), rows.take(move)))
+        return cast(S, rows.put(state, self.play(cast(S, rows.take(state)), rows.take(move))))
 
     def nth(self, state: S, index: Tensor) -> Tensor:
         """[B] The move at `index` [B] in each row's `legal` list."""
@@ -111,7 +111,7 @@ class Game(ABC, Generic[S]):
 
     def nth_rows(self, state: S, index: Tensor, rows: Rows) -> Tensor:
         """[B] `nth` on the selected `rows`, and `NO_MOVE` on the others."""
-        return rows.put(torch.zeros_like(index), self.nth(rows.take(state), rows.take(index)))
+        return rows.put(torch.zeros_like(index), self.nth(cast(S, rows.take(state)), rows.take(index)))
 
     def material(self, state: S) -> Tensor:
         """[B] The first player's lead while the game goes on."""

@@ -110,11 +110,10 @@ class TokenEnv(TransformedEnv):
         done = td.get("done")
         if self.games.compact and not done.any():
             return td
-        if self._compiled_restart is None or torch.compiler.is_compiling():
+        if self._compiled_restart is None or torch.compiler.is_compiling() or not self.built_in:
             return self._restart_rows(td)
-        return td.copy().update(
-            self._compiled_restart(td.select(*self.observation_keys, *self.done_keys, strict=False))
-        )
+        known = td.select(*self.observation_keys, *self.done_keys, strict=False)
+        return td.copy().update(self._compiled_restart(known))
 
     def _restart_rows(self, td: TensorDictBase) -> TensorDictBase:
         done = td.get("done")
@@ -134,7 +133,7 @@ class TokenEnv(TransformedEnv):
         return self._step_rows(td)
 
     def compile_step(self, **options: Any) -> None:
-        """Run `step` as one graph of `torch.compile`, and `restart` as another."""
+        """Run `step` as one graph of `torch.compile`, and `restart` as another unless other transforms are added."""
         self.check_compilable()
         options = {"fullgraph": True, "dynamic": False, **options}
         self._compiled = torch.compile(self._step_rows, **options)

@@ -63,9 +63,8 @@ class LegalMask(GameTransform):
         if not (goes_on := self._goes_on.index_select(0, key)).all():
             row, key = row[goes_on], key[goes_on]
         mask = alive.new_zeros(len(words), len(self.tokens))
-        mask.view(-1).scatter_(
-            0, self._unpadded.index_select(0, key).add_(row[:, None], alpha=mask.shape[1]).view(-1), True
-        )
+        places = self._unpadded.index_select(0, key).add_(row[:, None], alpha=mask.shape[1])
+        mask.view(-1).scatter_(0, places.view(-1), True)
         return mask, alive.new_ones(len(words)).index_fill_(0, row, False)
 
     def _write(self, td: TensorDictBase, mask: Tensor) -> TensorDictBase:

@@ -66,7 +66,7 @@ class GraphRollout(Rollout):
         return {name: column[:, :used] for name, column in fields.items()}, edits
 
     def _goes_on(self, steps: int) -> bool:
-        return not steps or bool(steps % CHECK_EVERY) or not self.observation.get("done").all()
+        return not steps or steps % CHECK_EVERY >= len(self.cycle) or not self.observation.get("done").all()
 
     def _replay_for(self, restart: bool) -> Replay:
         def cycle() -> list[Step]:
