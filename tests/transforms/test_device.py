@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 from torchrl.envs import DTypeCastTransform
 
 import llmenv
+from llmenv.games.chess.tables import tables
 from llmenv.policies import ModelPolicy, RandomLegal
 from llmenv.training.collection.rewards import tensor_terms
 from llmenv.training.collection.rollout import Rollout
@@ -118,8 +119,10 @@ def trajectory(env, steps=30):
     return torch.stack(frames, 1)
 
 
-@pytest.mark.parametrize("options", STACKS)
-def test_the_step_traces_as_one_graph_and_plays_the_same_games(options):
+@pytest.mark.parametrize(("options", "kernels"), [(STACKS[0], False), (STACKS[1], True)])
+def test_the_step_traces_as_one_graph_and_plays_the_same_games(options, kernels, monkeypatch):
+    if not kernels:
+        monkeypatch.setattr(tables(torch.device("cpu")), "launch", None)
     graphs, env = [], make("cpu", compile=True, **options)
     torch.compiler.reset()
     env.compile_step(backend=lambda graph, _: graphs.append(graph) or graph.forward)
