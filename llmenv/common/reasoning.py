@@ -2,16 +2,32 @@
 
 import re
 
-_NAMES = r"(?:\w{1,12}:)?(?:think|thinking|reasoning|thought|analysis|scratchpad)"
+_NAMES = ("think", "thinking", "reasoning", "thought", "analysis", "scratchpad")
+
+MARKS: tuple[tuple[str, str], ...] = (
+    *((f"<{name}>", f"</{name}>") for name in _NAMES),
+    *((f"<{name}>", f"<\\{name}>") for name in _NAMES),
+    *((f"[{name.upper()}]", f"[/{name.upper()}]") for name in _NAMES),
+    ("<seed:think>", "</seed:think>"),
+    ("◁think▷", "◁/think▷"),
+    ("<|start_thinking|>", "<|end_thinking|>"),
+    ("<|begin_of_thought|>", "<|end_of_thought|>"),
+    ("<|channel|>analysis", "<|channel|>final<|message|>"),
+    ("<|channel|>commentary", "<|channel|>final<|message|>"),
+    ("<|channel>thought", "<channel|>"),
+)
+"""The literal (start, end) marks of reasoning. Case is ignored, and any end closes any start."""
+
+_STARTS, _ENDS = ("|".join(map(re.escape, dict.fromkeys(marks))) for marks in zip(*MARKS, strict=True))
+_PREFIXED = rf"\w{{1,12}}:(?:{'|'.join(_NAMES)})"
 _MARK = re.compile(
     rf"""
     (?P<start>
-        <{_NAMES}> | \[{_NAMES}\] | ◁think▷ | <\|(?:start_thinking|begin_of_thought)\|>
-      | <\|channel\|>(?:analysis|commentary) | <\|channel>thought
+        {_STARTS} | <{_PREFIXED}> | \[{_PREFIXED}\]
       | (?-i: \Aanalysis(?=[^\s:a-z]) )  # Channels, as a server that drops special tokens shows them.
     )
-    | </{_NAMES}> | \[/{_NAMES}\] | ◁/think▷ | <\|(?:end_thinking|end_of_thought)\|>
-    | <\|channel\|>final(?:[^\n]{{0,40}}?<\|message\|>)? | <channel\|> | (?-i: assistantfinal )
+    | {_ENDS} | </{_PREFIXED}> | \[/{_PREFIXED}\]
+    | <\|channel\|>final(?:[^\n]{{0,40}}?<\|message\|>)? | (?-i: assistantfinal )
     """,
     re.IGNORECASE | re.VERBOSE,
 )
@@ -28,18 +44,24 @@ def open_mark(text: str) -> str:
     return (last and last["start"]) or ""
 
 
-def without_reasoning(reply: str) -> str:
-    """The last stretch of a reply that lies outside its reasoning and is not blank.
+def outside_reasoning(reply: str) -> list[str]:
+    """The parts of a reply that lie outside its reasoning and are not blank, in order.
 
     Reasoning that never closes runs to the end. If it closes without having opened, the prompt opened it.
     """
-    visible = ""
+    parts: list[str] = []
     start: int | None = 0  # None inside reasoning.
     for mark in _MARK.finditer(reply):
         if start is not None and not mark["start"]:
-            visible = ""
-        elif start is not None and reply[start : mark.start()].strip():
-            visible = reply[start : mark.start()]
+            parts.clear()
+        elif start is not None:
+            parts.append(reply[start : mark.start()])
         start = None if mark["start"] else mark.end()
-    rest = "" if start is None else _END_OF_TURN.sub("", reply[start:])
-    return rest if rest.strip() or not visible else visible
+    if start is not None:
+        parts.append(_END_OF_TURN.sub("", reply[start:]))
+    return [part for part in parts if part.strip()]
+
+
+def without_reasoning(reply: str) -> str:
+    """The last part of a reply that lies outside its reasoning, or "" if there is none."""
+    return "".join(outside_reasoning(reply)[-1:])
