@@ -52,6 +52,8 @@ class Review(NamedTuple):
     piece: str | None = None
     readable: bool | None = None
     """Whether a lenient reader finds a legal move. None if the game has no such reader."""
+    move: str | None = None
+    """The legal move that a rejected answer gives in another spelling, in the game's plain notation."""
 
 
 class Game(ABC, Generic[S]):
@@ -174,8 +176,10 @@ class Game(ABC, Generic[S]):
 
     def review(self, position: str, answer: str, notation: str | None, accepted: bool) -> Review:
         """Look into an `answer` in `notation`, which the env has `accepted` or not."""
-        if accepted or self.find_moves(self.parse([position]), [answer], notation).any():
+        if accepted:
             return Review(answer, UNFRAMED)
+        if move := int(self.find_moves(self.parse([position]), [answer], notation)):
+            return Review(answer, UNFRAMED, move=self.notation(self.plain).words[move])
         return Review(answer, "illegal" if answer and answer in _numbered(self.notation(notation))[0] else "malformed")
 
     def explain(self, position: str, answer: str, notation: str | None) -> str:

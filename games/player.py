@@ -43,6 +43,16 @@ class Reply(NamedTuple):
     seconds: float | None = None
     """How long a server took."""
     cost: float | None = None
+    lenient: int | None = None
+    """The legal move that `Game.review` finds where `move` is none, or `NO_MOVE`. None if it was not looked for.
+
+    A stored reply is never read again, since the requests that followed it depend on how it was read.
+    """
+
+    @property
+    def played(self) -> int:
+        """The move that games and puzzles take: a legal one in any spelling, or `NO_MOVE`."""
+        return self.move or self.lenient or NO_MOVE
 
 
 class ReplyLog(Protocol):
@@ -91,8 +101,13 @@ class BasePlayer(ABC):
         """How many different tries it makes at a move."""
         return 1
 
-    def choose(self, games: Games, mask: Tensor) -> tuple[Tensor, dict[int, Reply]]:
-        """As calling it, but a row that failed or was never answered gives `NO_MOVE` and its last reply."""
+    @property
+    def deterministic(self) -> bool:
+        """Whether the same request is known to get the same reply, so that it is made only once."""
+        return False
+
+    def choose(self, games: Games, mask: Tensor) -> tuple[Tensor, dict[int, list[Reply]]]:
+        """The moves, with `NO_MOVE` where a request failed, and each row's tries if the player writes text."""
         if self.journal is None or self.seeded:
             return self(games, mask), {}
         moves = {row: reply.move for row, reply in self.replies(games, mask, games.draw())}
@@ -125,7 +140,7 @@ class BasePlayer(ABC):
             raise RunError(f"the player chose a move that is not legal in {position}")
         words = games.game.notation().words
         for row, move in zip(mask.nonzero().flatten().tolist(), moves[mask].tolist(), strict=True):
-            yield row, Reply(words[move], words[move], move)
+            yield row, Reply(words[move], words[move], move, lenient=NO_MOVE)
 
     def score_moves(self, starts: Starts, moves: Tensor) -> Tensor:
         """[N, M] How good it finds each of the legal `moves` [N, M], in pawns. −inf for `NO_MOVE`."""

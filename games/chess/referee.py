@@ -27,14 +27,14 @@ def review(fen: str, answer: str, notation: str | None, accepted: bool) -> Revie
         answer = MISFRAMED + answer
         verdict = judge(board, answer)
     reason = str(verdict.reason or UNFRAMED)
-    return Review(answer, reason, verdict.explanation, verdict.text, verdict.piece, verdict.move is not None)
+    return Review(answer, reason, verdict.explanation, verdict.text, verdict.piece, bool(verdict.move), verdict.move)
 
 
 def _on_real_board(board: chess.Board, answer: str, notation: str | None) -> str:
     """The answer as the players at the board would say it."""
     if notation in _MIRRORED and board.turn == chess.BLACK:
         answer = answer.translate(_FLIP)
-    return _KIND.sub("", answer).removeprefix("P") if notation == "pieces" else answer
+    return _KIND.sub("", answer) if notation == "pieces" else answer
 
 
 def explain(fen: str, answer: str, notation: str | None, spell: Callable[[str], str]) -> str:

@@ -71,9 +71,8 @@ def collect_answers(
         if first.error or first.unanswered:
             return answer._replace(error=first.error, unanswered=first.unanswered)
         if reviewed:
-            answer = answer._replace(
-                **review(answer.position, first.answer, player.notation, bool(first.move))._asdict()
-            )
+            found = review(answer.position, first.answer, player.notation, bool(first.move))
+            answer = answer._replace(**found._replace(move=None)._asdict())
         if first.move:
             return answer._replace(move=plain[first.move], name=names[first.move], reason=None, explanation="")
         return answer

@@ -245,8 +245,10 @@ class _Batch:
         yield from self._report(~games.live)
 
     def _choose(self, player: BasePlayer, games: Games, mask: Tensor) -> Tensor:
-        moves, missing = player.choose(games, mask)
-        self._causes |= {row: reply.unanswered or _ABORTED for row, reply in missing.items()}
+        moves, tried = player.choose(games, mask)
+        for row, replies in tried.items():
+            if replies[-1].error or all(each.unanswered for each in replies):
+                self._causes[row] = replies[-1].unanswered or _ABORTED
         if self.rewards and (own := mask & (games.state.turn == games.side) & (moves != NO_MOVE)).any():
             for name, values in judge_moves(self.settings.terms, games.as_starts().where(own), moves[own]).items():
                 self.rewards[name][own] += values

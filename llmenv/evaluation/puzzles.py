@@ -111,12 +111,12 @@ def _attempt(
         games = Games.at(starts, keys)
         for row, reply in player.replies(games, games.live, keys):
             number = numbers[row]
-            if not reply.move:
+            if not reply.played:
                 del waiting[number]
                 yield number, "failed request" if reply.error else reply.unanswered or "illegal"
                 continue
-            after = game.play(starts.state.take(torch.tensor([row])), torch.tensor([reply.move]))
-            step = puzzles[number].follow(waiting[number], words[reply.move], bool(game.results(after) < 0))
+            after = game.play(starts.state.take(torch.tensor([row])), torch.tensor([reply.played]))
+            step = puzzles[number].follow(waiting[number], words[reply.played], bool(game.results(after) < 0))
             if isinstance(step, Record):
                 waiting[number] = step
             else:

@@ -145,7 +145,7 @@ def measure_validity(player: BasePlayer, starts: Starts, samples: int, run: Run)
     attempts = player.tries
     with (
         run.guarded(),
-        player.configured(legal_only=False, attempts=attempts),
+        player.configured(legal_only=False, attempts=attempts, strict=True),
         closing(LineWriter(settings.save_answers, run.folder.file("answers.jsonl"))) as file,
         progress_bar("Validity", len(starts) * samples, settings.progress) as bar,
     ):

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from llmenv.common.errors import InputError
+from llmenv.games import noise
 from llmenv.games.game import Game
 from llmenv.games.games import Games
 from llmenv.games.player import Reply
@@ -138,7 +140,7 @@ class ModelPlayer(LanguagePlayer):
         for row, completion in completions:
             text = format.reader.thought + completion.text
             word = self.renderer.read(text, opened=not self.renderer.reasoning)
-            cut_off = self.renderer.reasoning and completion.stop == "length" and word is None
+            cut_off = completion.stop == "length" and word is None
             reply = Reply(
                 text=text,
                 answer=text.strip() if word is None else word,
@@ -164,29 +166,30 @@ class ModelPlayer(LanguagePlayer):
         ]
 
     def setup(self) -> dict[str, Any]:
-        return super().setup() | {"legal_only": self.legal_only}
+        return super().setup() | {"legal_only": self.legal_only, "max_tokens": self.constraint.limit}
 
     def _converse(
         self, conversations: dict[int, Conversation], games: Games, mask: Tensor, keys: Tensor
     ) -> Iterator[tuple[int, Reply]]:
-        tries = super()._converse(conversations, games, mask, keys)
-        return tries if self.on_thought is None else self._think_aloud(tries, games.as_starts(), self.on_thought)
-
-    def _think_aloud(
-        self, tries: Iterator[tuple[int, Reply]], position: Starts, show: Callable[[Thought], None]
-    ) -> Iterator[tuple[int, Reply]]:
+        converse = partial(super()._converse, conversations, games, mask)
+        if self.on_thought is None:
+            yield from converse(keys)
+            return
+        position = games.as_starts()
         self.prompts(position)
-        recorder = ThoughtRecorder(position, self.renderer, self.generator, show, self.constraint.format.reader.thought)
-        attempts = self.attempts * (1 if self.legal_only else 2)
-        for attempt in range(attempts):
-            legal_only = self.legal_only or attempt >= self.attempts
-            with self.configured(legal_only=legal_only, attempts=attempts, on_token=recorder.note_token):
-                recorder.begin(legal_only)
-                row, reply = next(tries)
-            recorder.end(reply)
-            yield row, reply
-            if reply.move:
-                return
+        opened = self.constraint.format.reader.thought
+        recorder = ThoughtRecorder(position, self.renderer, self.generator, self.on_thought, opened)
+        for legal_only in (True,) if self.legal_only else (False, True):
+            tries = converse(keys)
+            for _ in range(self.tries):
+                with self.configured(legal_only=legal_only, on_token=recorder.note_token):
+                    recorder.begin(legal_only)
+                    row, reply = next(tries)
+                recorder.end(reply)
+                yield row, reply
+                if reply.played:
+                    return
+            keys = noise.mix(keys, -self.attempts)
 
     def _build(self, rows: int) -> None:
         games = Games(self.game, rows, capacity=2, in_order=True)

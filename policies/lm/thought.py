@@ -109,14 +109,15 @@ class ThoughtRecorder:
             self.show(thought)
 
     def end(self, reply: Reply) -> None:
-        game = self.position.game
-        found = self.renderer.find_answer(reply.text, not self.renderer.reasoning)
-        self.thought.move = reply.move
-        if found is None:
-            self.thought.attempts[-1].rejection = "The reasoning ended without an answer."
-        elif reply.move == NO_MOVE:
-            (position,) = game.describe(self.position.state)
-            self.thought.attempts[-1].rejection = game.explain(position, found[0].strip(), self.renderer.style.notation)
+        self.thought.move = reply.played
+        if not reply.played:
+            game = self.position.game
+            found = self.renderer.find_answer(reply.text, not self.renderer.reasoning)
+            self.thought.attempts[-1].rejection = (
+                game.explain(game.describe(self.position.state)[0], found[0].strip(), self.renderer.style.notation)
+                if found
+                else "The reasoning ended without an answer."
+            )
         self.show(self.thought)
 
     def ends(self, written: str, token: int) -> bool:

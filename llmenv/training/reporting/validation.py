@@ -57,7 +57,7 @@ class Validator:
 
     def _first_tries(self, temperature: float) -> Validity:
         samples = self.config.samples
-        with self.player.configured(temperature=temperature, legal_only=False, attempts=1):
+        with self.player.configured(temperature=temperature, legal_only=False, attempts=1, strict=True):
             answers = collect_answers(self.player, self._positions, samples, self.player.batch, 0, reviewed=False)
             return Validity.of(dict(answers), samples, attempts=1)
 
