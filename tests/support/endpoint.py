@@ -22,14 +22,22 @@ def tagged(prompt):
 
 @contextmanager
 def serve(respond=tagged, models=("mock",)):
-    """`respond` maps a prompt to a reply, a choice, or (status, body). The server has `url` and `requests`."""
+    """`respond` maps a prompt to a reply, a choice, or (status, body) with optional headers.
+
+    `models` are names, or (status, body). The server has `url`, `requests` and the `headers` of every request.
+    `server.current.body` is the request that `respond` is answering.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.send(200, {"data": [{"id": name} for name in models]})
+            server.headers.append(self.headers)
+            refused = models and isinstance(models[0], int)
+            self.send(*models if refused else (200, {"data": [{"id": name} for name in models]}))
 
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            server.current.body = body
+            server.headers.append(self.headers)
             server.requests.append(body | {"path": self.path, "authorization": self.headers["Authorization"]})
             reply = respond(body.get("prompt") or body["messages"][-1]["content"])
             if isinstance(reply, tuple):
@@ -39,13 +47,15 @@ def serve(respond=tagged, models=("mock",)):
                 usage = {"prompt_tokens": 100, "completion_tokens": 10}
                 self.send(200, {"choices": [reply if isinstance(reply, dict) else plain], "usage": usage})
 
-        def send(self, status, body):
-            data = json.dumps(body).encode()
+        def send(self, status, body, headers=()):
+            data = body if isinstance(body, bytes) else json.dumps(body).encode()
             with suppress(ConnectionError):  # The client may have timed out.
                 self.send_response(status)
                 self.send_header("Content-Type", "application/json")
                 self.send_header("Content-Length", str(len(data)))
                 self.send_header("retry-after-ms", "1")
+                for header in dict(headers).items():
+                    self.send_header(*header)
                 self.end_headers()
                 for part in (data[n : n + 1] for n in range(len(data))) if server.pause else [data]:
                     self.wfile.write(part)
@@ -59,6 +69,7 @@ def serve(respond=tagged, models=("mock",)):
         server.server_bind()
         server.server_activate()
         server.url, server.requests = f"http://127.0.0.1:{server.server_port}/v1", []
+        server.headers, server.current = [], threading.local()
         server.pause = 0  # Seconds after each byte.
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
