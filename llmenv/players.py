@@ -11,8 +11,10 @@ from typing import Any
 import torch
 
 from llmenv.catalog import find_device
+from llmenv.common.credentials import gets_openai_key
 from llmenv.common.errors import InputError
-from llmenv.common.options import parse_options
+from llmenv.common.options import parse_options, refuse_secrets, split_options
+from llmenv.common.options import without_secrets as without_secrets
 from llmenv.games.game import Game
 from llmenv.games.player import BasePlayer, Player, as_player
 from llmenv.games.styles import Style
@@ -26,6 +28,7 @@ PlayerLike = str | os.PathLike[str] | Player
 _SIMPLE: dict[str, type[Player]] = {"random": RandomPlayer, "greedy": GreedyPlayer}
 _ENGINE = "uci:"
 _ENDPOINT = ("http://", "https://")
+_LIKE_URL = re.compile(r"\w\w:|//\w+\.|,\s*(?:model|key_env)=")
 _SEARCH = re.compile(r"search(,.*)?")
 
 
@@ -71,7 +74,8 @@ def find_player(
     if attempts < 1:
         raise InputError(f"attempts must be at least 1, not {attempts}")
     given = None if format is None else find_style(game, format)
-    name = player if isinstance(player, str) else Path(player)
+    name = _checked(player)
+    refuse_secrets(chat_options or {})
 
     def style(saved: str | Style | None, chat: bool) -> Style:
         default = saved or ("chat" if chat and "chat" in game.formats else None)
@@ -139,4 +143,22 @@ def game_of(player: PlayerLike) -> str | None:
         return None
     from llmenv.policies.lm.loading import read_card
 
-    return read_card(player if isinstance(player, str) else Path(player)).game
+    return read_card(_checked(player)).game
+
+
+def needs_consent(player: object) -> bool:
+    """Whether opening this player's text would start a command, or send a key from the environment to a URL."""
+    if not isinstance(player, str) or not player.startswith((_ENGINE, *_ENDPOINT)):
+        return False
+    url, options = split_options(player)
+    return player.startswith(_ENGINE) or bool(options.get("key_env")) or gets_openai_key(url)
+
+
+def _checked(player: str | os.PathLike[str]) -> str | Path:
+    """The name, if an error may show it."""
+    text = os.fspath(player)
+    if not os.path.exists(text):  # noqa: PTH110 (`Path.exists` raises for a long name.)
+        refuse_secrets(text)
+        if _LIKE_URL.search(text) and not (isinstance(player, str) and text.startswith((_ENGINE, *_ENDPOINT))):
+            raise InputError("an endpoint's URL starts with http:// or https://, and an engine's command with uci:")
+    return player if isinstance(player, str) else Path(player)

@@ -1,14 +1,17 @@
 """The options after a player's name, as in `stockfish,skill=3,depth=8`."""
 
+import json
 import re
+from collections.abc import Mapping
 from typing import TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from llmenv.common.credentials import hide_secrets, is_secret
 from llmenv.common.errors import InputError
 from llmenv.common.quoting import quote
 
-_NEXT_OPTION = re.compile(r",\s*(?=[A-Za-z][\w ]*=)")
+_NEXT_OPTION = re.compile(r"(?=,\s*[A-Za-z][\w .-]*=)")
 
 
 class Options(BaseModel):
@@ -20,10 +23,10 @@ Kind = TypeVar("Kind", bound=Options)
 
 def parse_options(text: str, kind: type[Kind]) -> tuple[str, Kind]:
     """The text before the first `,name=value`, and the checked values."""
-    head, *pairs = _NEXT_OPTION.split(text)
-    values = {name.strip(): value.strip() for name, _, value in (pair.partition("=") for pair in pairs)}
+    refuse_secrets(text)
+    head, values = split_options(text)
     try:
-        return head.strip(), kind.model_validate(values)
+        return head, kind.model_validate(values)
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
@@ -32,3 +35,30 @@ def parse_options(text: str, kind: type[Kind]) -> tuple[str, Kind]:
         raise InputError(
             f"{problem['msg'].replace('Input should', f'{name} must')}, not {quote(values[name])}"
         ) from None
+
+
+def split_options(text: str) -> tuple[str, dict[str, str]]:
+    head, *options = _NEXT_OPTION.split(text)
+    return head.strip(), dict(map(_pair, options))
+
+
+def without_secrets(text: str) -> str:
+    """A player's text with its secret options dropped, and with `{key}` for a secret in its URL or command."""
+    head, *options = _NEXT_OPTION.split(text)
+    return hide_secrets(head) + "".join(option for option in options if not is_secret(*_pair(option)))
+
+
+def refuse_secrets(given: str | Mapping[str, object]) -> None:
+    """Raise `InputError` if a player's text, or options by name, hold a secret. Results would save and show it."""
+    advice = "keep it in an environment variable, which an endpoint takes as key_env=NAME"
+    head, *options = _NEXT_OPTION.split(given) if isinstance(given, str) else [""]
+    for name, value in map(_pair, options) if isinstance(given, str) else given.items():
+        if is_secret(name, value if isinstance(value, str) else json.dumps(value, default=str)):
+            raise InputError(f"the option {quote(hide_secrets(name))} seems to hold a secret: {advice}")
+    if hide_secrets(head) != head:
+        raise InputError(f"a player's URL or command takes no key, password or query: {advice}")
+
+
+def _pair(option: str) -> tuple[str, str]:
+    name, _, value = option.removeprefix(",").partition("=")
+    return name.strip(), value.strip()
