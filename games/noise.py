@@ -38,7 +38,7 @@ def row_seeds(seed: int | Sequence[int], rows: int, device: torch.device) -> Ten
     """[rows] One key a row. A single seed gives each row its own; equal seeds in a list give equal keys."""
     if isinstance(seed, int):
         return mix(torch.full((rows,), signed(seed), device=device), torch.arange(rows, device=device))
-    return mix(torch.tensor([signed(int(each)) for each in seed], device=device), 0)
+    return mix(torch.tensor([signed(int(each)) for each in seed], dtype=torch.int64, device=device), 0)
 
 
 def stream_keys(seed: int, stream: int, rows: int) -> Tensor:

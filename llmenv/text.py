@@ -92,6 +92,9 @@ class TextEnv:
         if not all(0 <= row < len(games) for row in rows):
             raise InputError(f"rows must be from 0 to {len(games) - 1}")
         self._seed(rows, seed)
+        for row in rows:  # If the reset fails, nothing of the earlier game is left to show.
+            self._conversations[row] = []
+            self._playing[row] = False
         mask = torch.zeros_like(games.live).index_fill(0, torch.tensor(rows, dtype=torch.int64), True)
         self._env.reset(TensorDict({"_reset": mask[:, None]}, len(games)))
         self._failures = self._failures * ~mask
@@ -150,7 +153,7 @@ class TextEnv:
             if len(seed) != len(rows):
                 raise InputError(f"got {len(seed)} seeds for {len(rows)} games")
             rows = [row for row, each in zip(rows, seed, strict=True) if each is not None]
-            keys = noise.row_seeds([each for each in seed if each is not None], len(rows), games.device).long()
+            keys = noise.row_seeds([each for each in seed if each is not None], len(rows), games.device)
         elif seed is not None:
             keys = noise.row_seeds(int(seed), len(games), games.device)[rows]
         else:
