@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, asdict, dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
 from llmenv.common.errors import InputError
+from llmenv.games.fields import check_fields, escape
 
 MAX_TURNS = 500
 FEEDBACK = "{reason} Answer again, with a legal move."
+_TEXTS = ("text", "system", "follow_up", "feedback")
 _CHAT_FIELDS = ("system", "turns", "follow_up", "feedback", "chat_options")
 
 
@@ -76,7 +78,8 @@ class Template:
 
     Args:
         text: The prompt. `{position}`, `{board}`, `{side}`, `{legal_moves}`, `{history}` and `{last_move}`
-            are filled in, and all other braces stay as they are.
+            are filled in, and other braces stay as they are. A misspelt field is refused, unless its braces are
+            doubled to mark it as text.
         answer: How the move is given, as in `I choose {move}!`. With nothing after `{move}`, the move
             ends at white space.
         notation: The name of one of the game's notations. The default is its first.
@@ -103,6 +106,8 @@ class Template:
     chat_options: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
+        for name in _TEXTS:
+            check_fields(getattr(self, name))
         if self.answer.count("{move}") != 1:
             raise InputError(f"the answer pattern {self.answer!r} must hold {{move}} exactly once")
         if self.reasoning < 0:
@@ -115,6 +120,11 @@ class Template:
             raise InputError(f"{given[0]} needs a chat format")
         if self.chat_options.get("enable_thinking") and not self.reasoning:
             raise InputError("enable_thinking needs a budget: set reasoning to a number of tokens")
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        """The inverse of `to_dict`. A misspelt field stays the text that the model was trained on."""
+        return cls(**{**stored, **{name: escape(stored[name]) for name in _TEXTS if name in stored}})
 
     def to_dict(self) -> dict[str, Any]:
         """The arguments that make it again, without the chat's that are unused."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from llmenv.common.errors import InputError
+from llmenv.games.fields import check_fields, escape
 from llmenv.games.game import Game
 from llmenv.games.styles import FEEDBACK, Style, Template
 from llmenv.transforms.formats import find_style
@@ -37,13 +38,15 @@ def restyle(
 ) -> Style:
     """`style` with each option that is given. All but `template` need a style that is a `Template`."""
     if template is not None:
-        style = _own_template(template, style)
+        style = _own_template(game, template, style)
+    if isinstance(feedback, bool):
+        feedback = FEEDBACK if feedback else ""
     options: dict[str, Any] = {
         "reasoning": reasoning,
         "system": system,
         "turns": turns,
         "follow_up": follow_up,
-        "feedback": FEEDBACK * feedback if isinstance(feedback, bool) else feedback,
+        "feedback": feedback,
         "chat_options": chat_options,
     }
     changes = {name: value for name, value in options.items() if value is not None}
@@ -59,6 +62,17 @@ def restyle(
     return replace(style, **changes)
 
 
+def upgrade_prompt(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Options from a version 1 folder or recipe, rewritten to give the prompts and answers that they gave then."""
+    texts = {
+        name: escape(text)
+        for name in ("template", "system", "follow_up", "feedback")
+        if isinstance(text := stored.get(name), str)
+    }
+    in_san = stored.get("template") and stored.get("format") in ("uci", "squares", "pieces")
+    return {**stored, **texts, **({"format": "fen"} if in_san else {})}
+
+
 def _listing(text: str) -> str:
     if "{legal_moves}" in text:
         return text
@@ -66,13 +80,15 @@ def _listing(text: str) -> str:
     return f"{head}{newline}Legal moves: {{legal_moves}}\n{cue}"
 
 
-def _own_template(text: str, base: Style) -> Template:
-    """A prompt that is sent the way `base` is, and answered with a bare move unless `base` has a system prompt."""
+def _own_template(game: Game, text: str, base: Style) -> Template:
+    """A prompt in the notation of `base`, sent the same way. The answer is a bare move unless it has a system text."""
+    check_fields(text)
     if not any(f"{{{field}}}" in text for field in ("position", "board", "history", "legal_moves")):
         raise InputError("the template must show the game, with {position}, {board}, {history} or {legal_moves}")
     if isinstance(base, Template) and base.system:  # Its system prompt names its markers.
         return replace(base, text=text, follow_up="")
-    chat, notation = (base.chat, base.notation) if isinstance(base, Template) else (False, None)
+    chat = isinstance(base, Template) and base.chat
+    notation = None if game.notation(base.notation) is game.notation() else base.notation
     # A space belongs to the move's first token, unless the move starts a line.
     return Template(text.rstrip(" "), "{move}" if chat or text.endswith("\n") else " {move}", notation, chat)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from llmenv.games import history
+from llmenv.games.fields import unescape
 from llmenv.games.game import Game
 from llmenv.games.games import Games
 from llmenv.games.styles import Template
@@ -58,7 +59,7 @@ class TemplateRenderer(Renderer):
         return kind(games, self.reader(games, vocabulary, max_tokens), self)
 
     def _fill(self, text: str, games: Games, rows: Sequence[int]) -> list[str]:
-        parts = FIELD.split(text)  # Every second one is a field.
+        parts = FIELD.split(unescape(text))  # Every second one is a field.
         values = {name: self._field(name, games, rows) for name in set(parts[1::2])}
         return ["".join(values[p][n] if i % 2 else p for i, p in enumerate(parts)) for n in range(len(rows))]
 

@@ -1,0 +1,44 @@
+import chess
+import pytest
+
+import llmenv
+from llmenv.games.chess import Chess
+from llmenv.prompts import take_style, upgrade_prompt
+
+
+def first_prompt(style):
+    return llmenv.TextEnv(format=style).reset()[0][-1]["content"]
+
+
+def test_a_template_takes_the_notation_of_its_format():
+    env = llmenv.TextEnv(format=take_style(Chess(), {"format": "uci", "template": "{legal_moves}\n"}, None))
+    assert env.reset()[0][0]["content"].split() == sorted(move.uci() for move in chess.Board().legal_moves)
+    assert env.step("Nf3")[4]["illegal"] and not env.step("g1f3")[4]["illegal"]
+
+
+@pytest.mark.parametrize("option", ["template", "system", "follow_up", "feedback"])
+@pytest.mark.parametrize(
+    ("wrong", "right"),
+    [
+        ("postion", "position"),
+        ("sdie", "side"),
+        ("Legal moves", "legal_moves"),
+        ("FEN", "position"),
+        ("reson", "reason"),
+    ],
+)
+def test_a_misspelt_field_is_refused(option, wrong, right):
+    with pytest.raises(llmenv.InputError, match=f"did you mean {{{right}}}"):
+        take_style(Chess(), {option: f"Look at {{{wrong}}}"}, "dialogue")
+
+
+def test_other_braces_stay_text():
+    text = r'{"move": "e4"} {"a": {"b": 1}} \boxed{move} \text{Board} {move} {best_move} {reasoning} {{x}} {}'
+    assert first_prompt(llmenv.Template(text + "{side} {{postion}}")) == text + "white {postion}"
+
+
+def test_stored_prompts_keep_their_misspellings_and_their_notation():
+    stored = llmenv.Template.from_dict({"text": "{side} {postion}"})
+    assert first_prompt(stored) == "white {postion}" and llmenv.Template.from_dict(stored.to_dict()) == stored
+    options = upgrade_prompt({"format": "uci", "template": "{postion} {legal_moves}"})
+    assert first_prompt(take_style(Chess(), options, None)).startswith("{postion} Na3 Nc3")
