@@ -54,10 +54,7 @@ class Score(GameTransform):
         weights = {"result": result, "material": material, "legal": legal}
         self.terms = {name: Term(weight, getattr(built_in, name)) for name, weight in weights.items() if weight}
         self.terms |= {f"scorer_{number}": _scorer_term(scorer) for number, scorer in enumerate(scorers)}
-        for name, term in as_terms({} if rewards is None else rewards).items():
-            if name in self.terms:
-                raise InputError(f"a built-in reward is named {name!r} too: choose another name")
-            self.terms[name] = term
+        self.terms = add_terms(self.terms, {} if rewards is None else rewards)
         self.itemised = rewards is not None
         self.on_host = any(term.on_host for term in self.terms.values())
         self.lead = torch.zeros(len(games), device=games.device)  # The first player's.
@@ -101,6 +98,14 @@ class Score(GameTransform):
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         return observation_spec.set("material", number_spec(self.games))
+
+
+def add_terms(terms: dict[str, Term], rewards: Rewards, reserved: Sequence[str] = ()) -> dict[str, Term]:
+    """`terms` and a user's `rewards`, whose names must differ from theirs, the `reserved` ones and `penalty`."""
+    own = as_terms(rewards)
+    if taken := own.keys() & {*terms, *reserved, "penalty"}:
+        raise InputError(f"a built-in reward is named {min(taken)!r} too: choose another name")
+    return terms | own
 
 
 def _scorer_term(scorer: Scorer) -> Term:

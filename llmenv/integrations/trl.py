@@ -26,7 +26,8 @@ from llmenv.training.config.settings import PositionsConfig
 from llmenv.transforms import rewards as built_in
 from llmenv.transforms.env import TokenEnv
 from llmenv.transforms.formats import find_renderer, find_style
-from llmenv.transforms.rewards import Rewards, Term, as_terms, judge_moves
+from llmenv.transforms.rewards import Rewards, Term, judge_moves
+from llmenv.transforms.score import add_terms
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -88,10 +89,7 @@ def reward_functions(
     rules = find_game(game)
     weights = {"legal": legal, "result": result, "material": material}
     terms = {name: Term(weight, getattr(built_in, name)) for name, weight in weights.items() if weight}
-    own = as_terms(rewards or {})
-    if taken := own.keys() & {*terms, "penalty"}:
-        raise InputError(f"a built-in reward is named {min(taken)!r} too: choose another name")
-    terms |= own
+    terms = add_terms(terms, rewards or {})
 
     @lru_cache(maxsize=1)  # The trainer calls each function with the same batch.
     def judge(texts: tuple[str, ...], records: tuple[Record, ...], style: Style) -> dict[str, list[float]]:
@@ -210,7 +208,7 @@ def _named_style(game: Game, columns: dict[str, Any], completions: Sequence[Any]
         raise InputError("the data set mixes formats: make reward functions for each")
     if names:
         name = names.pop()
-        return Template(**json.loads(name)) if name.startswith("{") else name
+        return Template.from_dict(json.loads(name)) if name.startswith("{") else name
     chat = game.formats.get("chat")
     marked = isinstance(chat, Template) and any(not isinstance(c, str) or chat.opener in c for c in completions)
     return chat if marked else None

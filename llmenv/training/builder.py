@@ -43,7 +43,8 @@ from llmenv.training.trainer import Trainer
 from llmenv.training.world import World
 from llmenv.transforms.env import TokenEnv
 from llmenv.transforms.formats import Renderer, find_renderer, find_style
-from llmenv.transforms.rewards import Rewards, Term, as_terms, host_term
+from llmenv.transforms.rewards import Rewards, Term, host_term
+from llmenv.transforms.score import add_terms
 
 MakePlayer = Callable[[LanguageModel], ModelPlayer]
 
@@ -148,10 +149,7 @@ def _reward_terms(
         puzzles = PuzzleReward(game, Path(config.positions.file), skips)
         terms["puzzle"] = host_term(reward.puzzle, puzzles)
         starts = puzzles.starts
-    own = as_terms(given)
-    if taken := own.keys() & {*terms, "penalty", "variety"}:
-        raise InputError(f"a built-in reward is named {min(taken)!r} too: choose another name")
-    return terms | own, starts
+    return add_terms(terms, given, reserved=["variety"]), starts
 
 
 def _gather_opponents(

@@ -92,3 +92,15 @@ def test_another_game_is_played_to_its_end():
 def test_a_position_in_a_reset_is_refused():
     with pytest.raises(llmenv.InputError, match="no option 'fen'"):
         llmenv.TextEnv().reset(options={"fen": chess.STARTING_FEN})
+
+
+def test_a_reward_named_penalty_is_refused():
+    rewards = {"penalty": lambda turn: 5.0}
+    for build in (llmenv.TextEnv, lambda **options: llmenv.make("chess", chats.tokenizer(), **options)):
+        with pytest.raises(llmenv.InputError, match="named 'penalty' too"):
+            build(rewards=rewards)
+
+
+def test_a_reset_needs_no_seed():
+    messages, infos = llmenv.TextEnv(num_envs=2).reset([None, None])
+    assert [info["fen"] for info in infos] == [chess.STARTING_FEN] * 2 and all(messages)
