@@ -131,6 +131,7 @@ class Engine(BasePlayer):
         for record, codes in zip(starts.records(), moves.tolist(), strict=True):
             lines = self._wait(self._protocol.analyse(replay(record), self.limit, multipv=len(codes), game=object()))
             found = {line["pv"][0].uci(): line["score"].relative for line in lines if line.keys() >= {"pv", "score"}}
+            found.pop("0000", None)
             if not found:
                 raise RunError(f"the engine {quote(self.command)} gave no lines for {replay(record).fen()}")
             pawns = {word: score.score(mate_score=100_000) / 100 for word, score in found.items()}
@@ -169,9 +170,16 @@ class Engine(BasePlayer):
         return EngineScore(info["score"].relative.score(), info["score"].relative.mate())
 
     def best_move(self, record: Record) -> str | None:
-        """The engine's move in UCI, or None if it has none."""
-        move = self._wait(self._protocol.play(replay(record), self.limit, game=object())).move
-        return move.uci() if move else None
+        """The engine's move in UCI, or None if the position has no legal move."""
+        board = replay(record)
+        return self._wait(self._play(board)).uci() if any(board.legal_moves) else None
+
+    async def _play(self, board: chess.Board) -> chess.Move:
+        """python-chess refuses an illegal move, but passes on `(none)`, `0000` and `a1a1`."""
+        move = (await self._protocol.play(board, self.limit, game=object())).move
+        if not move:
+            raise chess.engine.EngineError(f"it gave a null move or none in {board.fen()}")
+        return move
 
     def close(self) -> None:
         self._finalizer()

@@ -97,7 +97,12 @@ def test_an_unusable_engine_is_bad_input(text, cause):
 
 @pytest.mark.parametrize(
     ("go", "cause"),
-    [("time.sleep(60)", "did not answer"), ("os._exit(3)", "died"), ("print('bestmove e2e5')", "e2e5")],
+    [
+        ("time.sleep(60)", "did not answer"),
+        ("os._exit(3)", "died"),
+        ("print('bestmove e2e5')", "e2e5"),
+        *[(f"print('bestmove {move}')", "null move or none") for move in ("a1a1", "0000", "(none)")],
+    ],
 )
 def test_a_fault_is_a_clear_error_and_leaves_no_process(fake, go, cause):
     command, ended = fake
