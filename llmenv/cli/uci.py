@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("player", metavar="PLAYER", help=PLAYERS)
     parser.add_argument("--format", help="how a model is prompted (default: as it was trained)")
     parser.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 takes the likeliest token")
-    parser.add_argument("--device", default="cpu", metavar="D", help="where a model runs: cpu, cuda, mps or auto")
+    parser.add_argument("--device", default="cpu", metavar="D", help="where a model runs: cpu, cuda or auto")
     parser.add_argument("--seed", type=int, metavar="N", help="make the player's choices repeatable")
 
 

@@ -13,7 +13,9 @@ _MOVES_TO_GO = 10  # A model takes what it takes, so its share of the clock is o
 _PIECE_VALUES = (0, 100, 300, 300, 500, 900, 0)
 
 SPINS = {"Temperature": (0, 200), "Move Overhead": (0, 60_000), "Threads": (1, 1024), "Hash": (1, 33_554_432)}
-"""The options, each with its least and its greatest value."""
+"""The numeric options, each with its least and its greatest value."""
+IGNORED = {"SyzygyPath": "string default <empty>", "UCI_ShowWDL": "check default false"}
+"""Options without effect, with their declarations. lichess-bot sets them, and stops at one that is not declared."""
 
 
 class Go(NamedTuple):
@@ -57,17 +59,19 @@ def read_go(words: list[str], board: chess.Board, overhead: int) -> Go:
     return Go(listed or legal, seconds, "infinite" in words or "ponder" in words)
 
 
-def read_option(words: list[str]) -> tuple[str, int]:
-    """The name and the value after `setoption`."""
+def read_option(words: list[str]) -> dict[str, int]:
+    """The name and the value after `setoption`, or nothing for an ignored option."""
     given = list(takewhile(lambda word: word.lower() != "value", words))
     name = " ".join(given[1:]).title()
+    if name in map(str.title, IGNORED):
+        return {}
     if name not in SPINS:
         raise InputError(f"unknown option {quote(' '.join(given[1:]))}")
     value = " ".join(words[len(given) + 1 :])
     least, most = SPINS[name]
     if not (value.isdecimal() and least <= int(value) <= most):
         raise InputError(f"{name} is a whole number from {least} to {most}, not {quote(value)}")
-    return name, int(value)
+    return {name: int(value)}
 
 
 def describe_move(board: chess.Board, move: str) -> str:

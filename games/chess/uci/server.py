@@ -4,6 +4,7 @@ One loop owns the protocol. Lines, and the ends of loading and searching, reach 
 threads, so it can answer while a model loads or thinks. Only the worker imports torch.
 """
 
+import os
 import random
 import time
 from collections.abc import Callable, Iterable
@@ -17,7 +18,7 @@ import chess
 
 from llmenv.common.errors import InputError
 from llmenv.common.quoting import printable
-from llmenv.games.chess.uci.commands import SPINS, Go, describe_move, read_go, read_option, read_position
+from llmenv.games.chess.uci.commands import IGNORED, SPINS, Go, describe_move, read_go, read_option, read_position
 from llmenv.games.record import Record
 
 _COMMANDS = {"uci", "isready", "setoption", "ucinewgame", "position", "go", "stop", "ponderhit", "quit", "debug"}
@@ -111,13 +112,14 @@ class UciEngine:
                     f"option name {name} type spin default {round(self._defaults[name])} min {least} max {most}"
                     for name, (least, most) in SPINS.items()
                 ]
+                options += [f"option name {name} type {declaration}" for name, declaration in IGNORED.items()]
                 self._say("id name llmenv", "id author the llmenv developers", *options, "uciok")
             case ["isready", *_]:
                 self._searcher.result()
                 self._say("readyok")
             case ["setoption", *rest]:
                 try:
-                    self._options.update([read_option(rest)])
+                    self._options.update(read_option(rest))
                 except InputError as error:
                     self._inform(str(error))
             case ["ucinewgame", *_]:
@@ -141,7 +143,8 @@ class UciEngine:
         if not go.moves:
             cancelled.set()
         temperature = self._option("Temperature") / 100
-        move = self._worker.submit(searcher.search, record, temperature, self._options.get("Threads", 0), cancelled)
+        threads = min(self._options.get("Threads", 0), _cores())  # More threads than cores only slow torch down.
+        move = self._worker.submit(searcher.search, record, temperature, threads, cancelled)
         move.add_done_callback(self._events.put)
         self._search = _Search(self._board, go, move, cancelled)
         if not go.held:
@@ -175,3 +178,7 @@ class UciEngine:
 
     def _say(self, *lines: str) -> None:
         print(*lines, sep="\n", file=self._out, flush=True)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,4 +1,5 @@
 import io
+import os
 import random
 import subprocess
 import sys
@@ -150,10 +151,23 @@ def test_a_player_that_cannot_load_ends_the_engine_with_one_line():
 
 
 def test_the_options_that_bots_set_exist_and_a_move_comes_with_a_score(engine):
-    assert own_move(engine, chess.Board(), options={"Move Overhead": 100, "Threads": 1, "Hash": 512})
+    options = {"Move Overhead": 100, "Threads": 4, "Hash": 512, "SyzygyPath": "./syzygy/", "UCI_ShowWDL": True}
+    assert own_move(engine, chess.Board(), options=options, ponder=True)
+    assert converse("random", "setoption name syzygypath value /my tables", "isready") == ["readyok"]
     assert converse("greedy", "position fen 7k/7p/8/8/8/8/r6P/K7 w", "go")[0] == "info depth 1 score cp 0 pv a1a2"
     assert "score mate 1" in converse("search", "position fen 6k1/5ppp/8/8/8/8/8/R3K3 w", "go")[0]
 
 
 def test_the_move_overhead_comes_off_the_clock():
     assert read_go(["movetime", "1000"], chess.Board(), 250).seconds == 0.75
+
+
+def test_no_more_threads_are_used_than_there_are_cores():
+    class Source:
+        def search(self, record, temperature, threads, cancelled):
+            used.append(threads)
+            return "e2e4"
+
+    used = []
+    UciEngine(Source, io.StringIO(), temperature=1.0, seed=0).serve(["setoption name Threads value 1024", "go"])
+    assert 1 <= used[0] <= os.cpu_count()
