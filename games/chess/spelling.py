@@ -24,7 +24,8 @@ _MOVE = re.compile(
     """,
     re.VERBOSE,
 )
-_CAPITAL_SQUARES = re.compile(r"(?:[A-H][1-8]-?)?[A-H][1-8][QRBN]?")
+# BXC3 is left unread: it could be the bishop or the pawn.
+_CAPITALS = re.compile(r"(?!BX[AC])([KQRN]|B(?=[A-HX]))?([A-H]?[1-8]?[-X]?[A-H][1-8]=?[QRBN]?[+#!?]*)")
 
 
 class Castling(NamedTuple):
@@ -51,7 +52,9 @@ def parse_spelling(word: str) -> Castling | Spelled | None:
     word = plain(word)
     if castling := _CASTLING.fullmatch(word):
         return Castling(kingside=not any(castling.groups()))
-    match = _MOVE.fullmatch(word.lower() if _CAPITAL_SQUARES.fullmatch(word) else word)
+    if capitals := _CAPITALS.fullmatch(word):
+        word = (capitals[1] or "") + capitals[2].lower()
+    match = _MOVE.fullmatch(word)
     if not match:
         return None
     letter, file, rank, link, target = match.group("piece", "file", "rank", "link", "target")

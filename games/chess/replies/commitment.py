@@ -9,9 +9,10 @@ import re
 
 import chess
 
-from llmenv.common.reasoning import has_marks, without_reasoning
+from llmenv.common.reasoning import has_marks, outside_reasoning
 from llmenv.games.chess.replies.continuation import WORD, Line, leading_line, next_move
-from llmenv.games.chess.replies.doubt import SECOND_THOUGHT, doubted_after, doubted_before
+from llmenv.games.chess.replies.doubt import SECOND_THOUGHT, doubted_after, doubted_before, in_side_line
+from llmenv.games.chess.replies.layout import lone_move, solution
 from llmenv.games.chess.spelling import parse_spelling
 
 Found = list[tuple[int, str]]
@@ -23,8 +24,11 @@ _SHORT = 300
 _ANSWER = r"(?:(?:final|best|my|next|chosen|uci|san)[_ -]?)?(?:answer|move)"
 _TAG = re.compile(rf"<{_ANSWER}>|\[{_ANSWER}\]|\\boxed\{{(?:\\\w{{1,12}}\{{)?", re.IGNORECASE)
 _TAG_END = re.compile(rf"</\w|\[/\w|(?<=\S)\}}(?!\s*+\d)|<{_ANSWER}>", re.IGNORECASE)
-_ANY_TAG = re.compile(r"<(?P<name>[A-Za-z][\w-]{0,40}+)(?:\ [^<>]{0,80}+)?>(?P<content>[^<>]{1,40}+)</(?P=name)>")
-_ANY_CLOSER = re.compile(r"</[\w-]{1,41}+>")
+_ANY_TAG = re.compile(
+    r"[<\[](?P<name>[A-Za-z][\w-]{0,40}+)(?:\ [^<>\[\]]{0,80}+)?[>\]](?P<content>[^<>\[]{1,300}+)[<\[]/(?P=name)[>\]]"
+)
+_ANY_CLOSER = re.compile(r"[<\[]/[\w-]{1,41}+[>\]]")
+_HOLDS_LINE = re.compile(r"solution|answer|line|continuation|result|output", re.IGNORECASE)
 _NO_ANSWER = re.compile(r"candidate|alternative|option|other|last|previous|worst|illegal|bad|opponent|threat", re.I)
 _FENCE_LANGUAGE = re.compile(r"(?:[a-z]{2,12}|UCI|SAN|PGN)[ \t]*+\n(?=\s*+\S)")
 
@@ -44,31 +48,41 @@ _CLAIM = re.compile(
       {_NOTES} (?: [*_]*+\ ?: | \ (?:is|would\ be|will\ be|should\ be)\b (?:\ to\ play)? )
     | \b (?: I | we | let['’]s | white | black )
       (?: ['’]ll | ['’]d | \ will | \ would | \ should | (?:['’]m|\ am)\ going\ to )?
-      \ (?: plays? | chooses? | pick | select | recommend | suggest | move | (?:go|respond)\ (?:with|for) )\b
+      \ (?: (?P<narrated> plays? | move | (?:go|respond)\ (?:with|for) )
+          | chooses? | pick | select | recommend | suggest )\b
       (?:\ the\ move)?
     | \bbestmove\b | \byour\ move\*
+    | ^ [`/]?+ (?: (?:make|play|do|submit)[_-]?move | move | play ) (?= [\ (] \S{{2,12}}+ \ *+$ )  # A command.
     """,
-    re.IGNORECASE | re.VERBOSE,
+    re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
 _NO_CLAIM = re.compile(r"candidate|alternative|possible|other|last|previous|worst|illegal|bad", re.IGNORECASE)
 _COLOUR_CODE = re.compile(r"\x1b\[[\d;]*+m|\x00")
+_LATEX = re.compile(r"\\(?:text|math)(?:bf|rm|tt|it|sf)?\{([^{}]*+)\}|\\[()\[\]]|\\(?=#)")
 _FILLER = re.compile(r"""\A(?:[\s:*_`"'“”‘’(\[<>$]|-\ )++""")
 _EMPHASIS = re.compile(rf"(?:\*\*|__|`)(?:\d{{0,4}}[.…]{{1,3}}\ ?)?(?P<word>{WORD})[!.]{{0,2}}(?:\*\*|__|`)")
 _WORD = re.compile(rf"(?P<word>{WORD})")
 
+_RETRACTION = re.compile(r"\b(?:no|not|wrong|mistake|illegal|instead|resign|sorry|ignore)\b", re.IGNORECASE)
 _LIST_ITEM = re.compile(r"\n\W{0,4}2[.)]")
 _SQUARE_BEFORE = re.compile(r"\b(?:to|on|from|at|the|of|takes|captures|knight|bishop|rook|queen|king)\W+$", re.I)
 
 
 def committed_word(board: chess.Board, reply: str, markers: tuple[str, str] | None = None) -> str:
     """The word that the reply gives as its move, which may not be a move at all; empty if there is none."""
-    text = _COLOUR_CODE.sub("", reply)
-    if not (markers and has_marks("".join(markers))):
-        text = without_reasoning(text)
+    reply = _COLOUR_CODE.sub("", reply)
+    parts = [reply] if markers and has_marks("".join(markers)) else outside_reasoning(reply)
+    # A closing remark after more reasoning, such as `Your turn.`, leaves the answer before it standing.
+    text = next((part for part in reversed(parts) if not _is_remark(part)), "".join(parts[-1:]))
     marked = _between(text, markers) if markers else None
-    if marked is None:
-        marked = _tagged(text)
-    return _untagged(board, text if marked is None else marked)
+    text = _LATEX.sub(r"\1", text if marked is None else marked)
+    return _untagged(board, (_tagged(text) if marked is None else None) or text)
+
+
+def _is_remark(text: str) -> bool:
+    """Whether the text neither names a move, nor gives an answer, nor takes one back."""
+    signs = (_TAG, _FINAL, SECOND_THOUGHT, _RETRACTION)
+    return not any(sign.search(text) for sign in signs) and not any(map(parse_spelling, _WORD.findall(text)))
 
 
 def _between(text: str, markers: tuple[str, str]) -> str | None:
@@ -89,10 +103,15 @@ def _tagged(text: str) -> str | None:
     if named := next((content for content in reversed(contents) if content.strip()), None):
         return named
     # Harnesses name their tags as they like. One that holds a move alone counts, unless it has others of its kind.
-    tags = [tag for tag in _ANY_TAG.finditer(text) if parse_spelling(tag["content"].strip())]
+    tags = [tag for tag in _ANY_TAG.finditer(text) if _holds_moves(tag["name"], tag["content"].strip())]
     names = [tag["name"] for tag in tags]
     alone = [tag for tag in tags[-1:] if names.count(tag["name"]) == 1 and not _NO_ANSWER.search(tag["name"])]
     return alone[0]["content"] if alone and not re.search(r"\w", _ANY_CLOSER.sub("", text[alone[0].end() :])) else None
+
+
+def _holds_moves(name: str, content: str) -> bool:
+    """Whether a tag holds one move, or a line of play under a name that says so: it could be a list otherwise."""
+    return bool(parse_spelling(content) or (_HOLDS_LINE.search(name) and leading_line(content).end == len(content) > 0))
 
 
 def _untagged(board: chess.Board, text: str) -> str:
@@ -108,12 +127,17 @@ def _untagged(board: chess.Board, text: str) -> str:
         return word
     if not corrections and (word := _first_line(board, text)):
         return word
+    word, line = _in_prose(board, text, claims), solution(board, text)
+    return next_move(board, line) if line and (not word or word in line.words[1:]) else word
+
+
+def _in_prose(board: chess.Board, text: str, claims: Found) -> str:
     if claims:
         at, word = claims[-1]
         return "" if SECOND_THOUGHT.search(text, at) else word
     if (word := _opening_words(board, text)) is not None:
         return word
-    return _only_move(board, text)
+    return lone_move(board, text) or _only_move(board, text)
 
 
 def _fenced(board: chess.Board, text: str) -> tuple[Found, Found]:
@@ -143,6 +167,8 @@ def _labelled(board: chess.Board, text: str, label: re.Pattern[str]) -> Found:
         if chess.COLOR_NAMES[not board.turn] in match[0].lower() or _NO_CLAIM.search(match[0]):
             continue
         if label is _CLAIM and doubted_before(board, text, match.start(), labelled=True):
+            continue
+        if label is _CLAIM and match["narrated"] and in_side_line(text, match.start()):
             continue
         rest = _FILLER.sub("", text[match.end() : following.start() if following else None])
         line = leading_line(rest)
@@ -223,7 +249,7 @@ def _doubted(board: chess.Board, text: str, match: re.Match[str]) -> bool:
 def _is_list(text: str, line: Line) -> bool:
     """Whether the text opens a list of candidates, numbered or with commas, rather than a line of play."""
     if len(line.words) > 1:
-        return False
+        return line.plies[:2] == [0, 2] and _LIST_ITEM.search(text, 0, line.end) is not None
     if text.startswith(",", line.end):
         return bool(leading_line(text[line.end + 1 : line.end + 20]).words)
     return line.plies == [0] and _LIST_ITEM.search(text, line.end) is not None

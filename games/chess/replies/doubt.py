@@ -1,4 +1,4 @@
-"""English wording that shows a move to be mentioned, not chosen."""
+"""English wording around a move: whether it is only mentioned, and which piece is said to make it."""
 
 import re
 
@@ -28,6 +28,13 @@ _REJECTION = re.compile(
     )""",
     re.IGNORECASE | re.VERBOSE,
 )
+_SEQUEL = re.compile(r"\b(?:then|next(?! move)|later|afterwards?|once)\b")
+_LIST_ITEM = re.compile(r"(?P<indent>[ \t]*+)(?:[-*•+]|\d++[.)])\ ")
+_BRANCHES = re.compile(r"\b(?:candidate|option|alternative|variation)s?\b", re.IGNORECASE)
+_PIECE = r"(?P<piece>pawn|knight|bishop|rook|queen|king)"
+_PIECE_BEFORE = re.compile(rf"\b{_PIECE}(?:\ (?:from|on|at|move))?\ [*_`]*+\Z", re.IGNORECASE)
+_PIECE_AFTER = re.compile(rf"[*_`]*+\ (?:\(|with\ (?:my|the)\ ){_PIECE}(?:\ move)?(?:[).,!]|$)", re.I | re.M)
+_VICTIM = re.compile(r"\b(?:tak|captur|attack|win|pin|fork|check|defend|protect)\w*+(?:\ [\w'’]++){0,2}\ \Z", re.I)
 SECOND_THOUGHT = re.compile(r"\b(?:wait|hmm+|actually|on second thought|correction)\b", re.IGNORECASE)
 
 
@@ -44,8 +51,27 @@ def doubted_before(board: chess.Board, text: str, start: int, *, labelled: bool 
         or _looks_ahead(board, thought)
         or _DENIAL.search(last_words if labelled else clause)
         or chess.COLOR_NAMES[not board.turn] in last_words
-        or (not labelled and _MUSING.search(clause))
+        or (not labelled and (_MUSING.search(clause) or in_side_line(text, start)))
     )
+
+
+def in_side_line(text: str, start: int) -> bool:
+    """Whether a place is in a later step of a plan, in a nested list item, or in an item under some candidates."""
+    before = text[max(0, start - 5 * _REACH) : start]
+    item = _LIST_ITEM.match(before.rpartition("\n")[2])
+    thought = _THOUGHT_START.split(before[-_REACH:])[-1]
+    return bool(_SEQUEL.search(thought.lower()) or (item and (item["indent"] or _BRANCHES.search(before))))
+
+
+def named_piece(text: str, word: str) -> chess.PieceType | None:
+    """The piece that is said to make the move where `word` last occurs, as in `bishop g1 to f3`."""
+    if not word or (start := text.rfind(word)) < 0:
+        return None
+    before = text[max(0, start - _REACH) : start]
+    named = _PIECE_BEFORE.search(before)
+    if not named or _VICTIM.search(before[: named.start()]):
+        named = _PIECE_AFTER.match(text, start + len(word))
+    return chess.PIECE_NAMES.index(named["piece"].lower()) if named else None
 
 
 def doubted_after(text: str, end: int) -> bool:

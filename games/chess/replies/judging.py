@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import chess
 
+from llmenv.common.reasoning import outside_reasoning
 from llmenv.games.chess.fen import parse_fen
 from llmenv.games.chess.replies.commitment import committed_word
+from llmenv.games.chess.replies.doubt import named_piece
 from llmenv.games.chess.replies.verdicts import Verdict, judge_move, malformed
 
 MISFRAMED = "␣"
@@ -26,4 +28,4 @@ def judge(board_or_fen: chess.Board | str, reply: str, *, markers: tuple[str, st
     word = committed_word(board, reply, markers)
     if not word and reply.strip():
         return malformed("", "The reply does not commit to one move.")
-    return judge_move(board, word)
+    return judge_move(board, word, named_piece("\n".join(outside_reasoning(reply)), word))

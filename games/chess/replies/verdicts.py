@@ -39,14 +39,18 @@ class Verdict:
     explanation: str
 
 
-def judge_move(board: chess.Board, word: str) -> Verdict:
-    """Judge a bare move, in SAN, UCI or one of the lenient spellings."""
+def judge_move(board: chess.Board, word: str, named: chess.PieceType | None = None) -> Verdict:
+    """Judge a bare move, in SAN, UCI or one of the lenient spellings. `named` is the piece that is said to move."""
     word = word.strip()
     spelled = parse_spelling(word)
     if spelled is None:
         return malformed(word, f"{quote(word)} is not a move." if word else "The answer is empty.")
     if isinstance(spelled, Castling):
         return _judge_castling(board, word, spelled.kingside)
+    if named := named or (chess.PAWN if word.startswith(("♙", "♟")) else None):
+        if spelled.piece not in (None, named):
+            return malformed(word, f"{quote(word)} is not a move of a {chess.piece_name(named)}.")
+        spelled = spelled._replace(piece=named)
     if (kingside := _castling_side(board, spelled)) is not None:
         return _judge_castling(board, word, kingside)
     return _judge_piece_move(board, word, spelled)

@@ -224,6 +224,10 @@ def test_markers_outrank_other_signs(reply, markers):
         "**e4** ",
         "Move: e4\n",
         "final answer: ",
+        "1. e4\n",
+        "[a]",
+        "\\text{",
+        "e4<think></think>",
     ],
 )
 def test_time_is_linear_in_the_length_of_an_odd_reply(unit):
@@ -281,3 +285,61 @@ def test_reasoning_is_not_the_answer_and_a_last_tag_may_have_any_name(reply, mov
 def test_the_collected_cases(data):
     cases = list(map(json.loads, (data / "cases/replies.jsonl").read_text().splitlines()))
     assert [judge(case["fen"], case["answer"]).move for case in cases] == [case["expected"] for case in cases]
+
+
+LADDER = "3r2k1/5ppp/8/8/8/8/2R2PPP/2R3K1 w - - 0 1"
+
+
+@pytest.mark.parametrize(
+    ("fen", "reply", "move"),
+    [
+        (LADDER, "The rook on d8 is overloaded. [LINE]Rc8 Rxc8 Rxc8#[/LINE]", "c2c8"),
+        (LADDER, "Not h3 or g3. <solution>1. Rc8 Rxc8 2. Rxc8#</solution>", "c2c8"),
+        (START, "Both e4 and d4 are good. [PICK] d4 [/PICK]", "d2d4"),
+        (START, "Here they are: [LEGAL]e4 d4 c4[/LEGAL]", None),
+        (LADDER, "A rook is given up, and White plays **Rxc8#**.\n\n1. Rc8 Rxc8\n2. Rxc8#", "c2c8"),
+        (LADDER, "First I play Rc8. Then I play Rxc8#.", "c2c8"),
+        (LADDER, "The best move is h3.\nThe main line:\n1. Rc8 Rxc8 2. Rxc8#", "h2h3"),
+        (LADDER, "It would be nice if this worked:\n1. Rc8 Rxc8 2. Rxc8#", None),
+        (START, "The solution:\n1. e4\n2. d4", None),
+        (START, "It eyes e5 and d4 is next.\nmake_move g1f3", "g1f3"),
+        (START, 'Both e4 and d4 are good.\nplay_move("e2e4")', "e2e4"),
+        (START, "Plans:\n- Play e4\n- Play d4", None),
+        (AFTER_E4_E5_NF3, "The pawn needs a guard:\n\n**2... Nc6**\n\nNow 3. Bb5 a6 is usual.", "b8c6"),
+        (AFTER_E4_E5_NF3, "Let me consider:\n\n2... f6\n\nNow 3. Nxe5 fxe5 and", None),
+        (AFTER_E4_E5_NF3, "First:\n2... f6\nis weak. Second:\n2... d6\nis", None),
+        (AFTER_E4_E5_NF3, "So far Nf3 and e5. It goes on:\n3. Bb5\nand so on", None),
+        (START, r"e4 and d4 are good. Final answer: \(\mathbf{d4}\)", "d2d4"),
+        (START, r"e4 and d4 are good. $\text{Final answer: } \textbf{Nf3}$", "g1f3"),
+        (BUSY, "RA5", "a1a5"),
+        (BUSY, "EXD6", "e5d6"),
+        (BUSY, "G8=Q+", "g7g8q"),
+        (BUSY, "BE3", "d2e3"),
+        (BUSY, "BXC3", None),
+        (START, "<think>a</think>I play c4.<think>b</think>Over to you!", "c2c4"),
+        (START, "<answer>c4</answer><think>b</think>d4", "d2d4"),
+        (START, "<answer>c4</answer><think>b</think>Sorry, that is wrong.", None),
+        (START, "Options:\n- The flank.\n- White plays h4.\n- That is slow, and", None),
+        (START, "- The flank:\n  - We play h4.\n  - That is slow, and", None),
+        (START, "Options:\n- h4 is slow.\n\nSo White plays e4.", "e2e4"),
+    ],
+)
+def test_the_choice_is_told_from_the_analysis_around_it(fen, reply, move):
+    assert judge(fen, reply).move == move
+
+
+@pytest.mark.parametrize(
+    "reply", ["{} g1 to f3", "I move my {} from g1 to f3.", "Final answer: g1f3 ({})", "I play Nf3 with the {}."]
+)
+def test_an_answer_that_names_the_wrong_piece_is_no_move(reply):
+    assert judge(START, reply.format("knight")).move == "g1f3"
+    assert judge(START, reply.format("bishop")).move is None
+
+
+@pytest.mark.parametrize("word", ["Bg1f3", "BG1F3", "Pg1f3", "♙g1f3", "♗g1-f3"])
+def test_a_wrong_piece_letter_is_no_move(word):
+    assert judge(START, word).reason == Reason.NO_SUCH_PIECE
+
+
+def test_a_captured_piece_is_not_taken_for_the_mover():
+    assert judge(BUSY, "Take the knight **Bxc3**").move == "d2c3"
