@@ -15,7 +15,7 @@ from llmenv.common.files.text import MAX_RECORD, TOO_LONG
 from llmenv.common.quoting import quote
 from llmenv.games.chess.fen import parse_fen
 from llmenv.games.chess.files.movetext import play
-from llmenv.games.chess.spelling import plain
+from llmenv.games.chess.spelling import parse_spelling, plain
 from llmenv.games.record import Record
 
 MAX_NESTING = 100
@@ -30,6 +30,7 @@ _EPD_END = re.compile(
 _TAG_START = re.compile(r'\[\s*\w++\s*["“]')
 _FIRST_MOVE = re.compile(r"1\s?\.\s*[a-hN♘♞]")
 _SPARE_BRACE = re.compile(r"(?:\\\{|[^{}])*+\}")
+_ENDINGS = {"resigns", "resigned", "mate", "checkmate", "stalemate", "draw", "drawn", "forfeit", "timeout", "adjourned"}
 _TOKEN = re.compile(
     r"""
       (?P<result> 1[-–]0 | 0[-–]1 | 1/2(?:[-–]1/2)? | ½[-–]½ | \* )
@@ -93,10 +94,26 @@ def parse_game(line: int, draft: Draft) -> PgnGame:
         raise InputError(f"moves from number {quote(draft.first_number or '')} on belong to no game")
     if start is None and draft.words and (draft.first_number or "0").lstrip("0") not in ("", "1"):
         raise InputError(f"the game starts in mid-game, at move {quote(draft.first_number or '')}, but has no FEN tag")
-    moves = play(board, draft.words)
+    moves = play(board, _without_note(draft.words))
     if not tags and not moves:
         raise InputError("the text belongs to no game")
     return PgnGame(moves, draft.headers, None if start == chess.STARTING_FEN else start, line)
+
+
+def _without_note(words: list[str]) -> list[str]:
+    """The words before a closing note such as `White lost on time`.
+
+    A note may quote one move. With more, the game goes on, and the words are a fault in it.
+    """
+    start = next((index for index, word in enumerate(words) if _is_prose(word)), len(words))
+    note = words[start:]
+    is_note = note and (note[0].lower().strip(".,:!") in _ENDINGS or sum(map(_is_prose, note[:2])) == 2)
+    quoted = sum(parse_spelling(word.strip(".,:'\"")) is not None for word in note)
+    return words[:start] if is_note and quoted < min(2, len(note) - quoted) else words
+
+
+def _is_prose(word: str) -> bool:
+    return word.rstrip(".,:!").replace("'", "").isalpha() and word not in ("OO", "OOO", "ep")
 
 
 def parse_movetext(text: str) -> PgnGame:

@@ -183,3 +183,18 @@ def test_written_tags_are_escaped_once_and_the_termination_is_standard(ending, t
     text = Chess().export(Record(None, ("e2e4",)), None, {"White": name, "Termination": ending})
     tags = chess.pgn.read_headers(io.StringIO(text))
     assert (tags["White"], tags["Termination"], tags["Ending"]) == (name, termination, ending)
+
+
+@pytest.mark.parametrize(
+    ("ending", "plies"),
+    [
+        ("Black lost on time", [3, 1]),
+        ("Resigns. 1-0", [3, 1]),
+        ("Black's illegal move: Ke3 1-0", [3, 1]),
+        ("oops Nc6 *", [1]),
+        ("is good Nc6 3. Bb5 *", [1]),
+    ],
+)
+def test_a_game_may_end_in_a_note_but_not_go_on_after_one(tmp_path, ending, plies):
+    (tmp_path / "games").write_text(f'[White "A"]\n\n1. e4 e5 2. Nf3 {ending}\n\n[White "B"]\n\n1. d4 *\n')
+    assert [len(game.moves) for game in read_games(tmp_path / "games", skips=Skips())] == plies
