@@ -1,11 +1,12 @@
 """Puzzles, from a row of the Lichess database or a line of an EPD test suite."""
 
 import re
+from contextlib import suppress
 
 import chess
 
 from llmenv.common.errors import InputError
-from llmenv.common.files.tables import Row, cell
+from llmenv.common.files.tables import Row, TextTable, cell, column_key
 from llmenv.common.quoting import quote
 from llmenv.games.chess.fen import parse_fen
 from llmenv.games.chess.files.epd import parse_epd
@@ -28,6 +29,22 @@ def parse_lichess_puzzle(line: int, row: Row) -> Puzzle:
         rating=_rating(cell(row, "rating")),
         themes=tuple(_words(cell(row, "themes"))),
     )
+
+
+def holds_puzzles(table: TextTable) -> bool:
+    """Whether the `Moves` beside each FEN open with the opponent's move, going by the first rows.
+
+    Lichess's lines have an even length. Single moves, alone or among longer odd lines, are the solver's own.
+    """
+    keys = set(map(column_key, table.columns))
+    if not keys >= {"fen", "moves"}:
+        return False
+    lengths = set()
+    for row in table.first:
+        with suppress(InputError):
+            lengths.add(len(play(parse_fen(cell(row, "fen")), _words(cell(row, "moves")))))
+    lengths.discard(0)
+    return "puzzleid" in keys or any(length % 2 == 0 for length in lengths) or min(lengths, default=0) > 1
 
 
 def parse_epd_puzzle(line: int, text: str) -> Puzzle:

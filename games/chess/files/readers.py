@@ -2,16 +2,18 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from llmenv.common.errors import InputError
+from llmenv.common.files.records import Records, Scan
 from llmenv.common.files.skips import Skips, parse_each
 from llmenv.common.files.tables import Row, TextTable, cell, column_key, open_table
 from llmenv.common.files.text import HEAD_LINES, FilePath, Text, open_text
+from llmenv.common.quoting import quote
 from llmenv.games.chess.fen import resembles_fen
 from llmenv.games.chess.files.epd import parse_epd, position_lines, unquote
 from llmenv.games.chess.files.pgn import PgnGame, parse_game, parse_movetext, resembles_pgn, scan_games
-from llmenv.games.chess.files.puzzles import parse_epd_puzzle, parse_lichess_puzzle
+from llmenv.games.chess.files.puzzles import holds_puzzles, parse_epd_puzzle, parse_lichess_puzzle
 from llmenv.games.puzzle import Puzzle
 from llmenv.games.record import Record
 
@@ -39,52 +41,64 @@ def read_games(path: FilePath, *, strict: bool = False, skips: Skips | None = No
         start = _first_line(text)
         if start is None or not resembles_pgn(text.head[start]):
             raise InputError(f"{text.name}: not PGN: it starts with neither a tag nor a first move")
-        yield from _games(text, start, Skips(strict=True) if strict else skips)
+        skips = Skips(strict=True) if strict else skips
+        yield from parse_each(text.name, scan_games(text.lines(start)), parse_game, skips, "game")
 
 
-def read_records(path: FilePath, *, skips: Skips | None = None) -> Iterator[tuple[Record, bool]]:
+def read_records(path: FilePath, *, skips: Skips | None = None) -> Records[tuple[Record, bool]]:
     """Stream the records of any supported file, each with whether it is a whole game.
 
     Every position of a whole game is of interest. Of any other record, only the last is: a FEN or EPD
     position, the end of an opening line, or a puzzle after the opponent's first move.
     """
-    with open_text(path) as text:
-        start = _first_line(text)
-        if table := _table(text, start):
-            yield from ((record, False) for record in _table_records(text, table, skips))
-        elif start is None:
-            raise _unknown(text, "a PGN game, a FEN, or a header with a 'fen' or 'pgn' column")
-        elif resembles_pgn(text.head[start]):
-            yield from ((game.record(), True) for game in _games(text, start, skips))
-        else:
-            lines = position_lines(text.lines(start))
-            boards = parse_each(text.name, lines, lambda _, line: parse_epd(line)[0], skips, "position")
-            yield from ((Record(board.fen()), False) for board in boards)
+    return Records(path, _scan_records, skips)
 
 
-def read_puzzles(path: FilePath, *, skips: Skips | None = None) -> Iterator[Puzzle]:
+def read_puzzles(path: FilePath, *, skips: Skips | None = None) -> Records[Puzzle]:
     """Stream the puzzles of a Lichess table, or of an EPD file with `bm` or `am` operations."""
-    with open_text(path) as text:
-        start = _first_line(text)
-        if table := _table(text, start):
-            if not {"fen", "moves"} <= set(map(column_key, table.columns)):
-                raise InputError(f"{text.name}: a table of puzzles needs the columns 'FEN' and 'Moves'")
-            yield from parse_each(text.name, table.rows, parse_lichess_puzzle, skips, "puzzle")
-        elif start is None or resembles_pgn(text.head[start]):
-            raise _unknown(text, "a Lichess puzzle or an EPD position")
-        else:
-            lines = position_lines(text.lines(start))
-            yield from parse_each(text.name, lines, parse_epd_puzzle, skips, "puzzle")
+    return Records(path, _scan_puzzles, skips)
+
+
+def _scan_records(text: Text) -> Scan:
+    start = _first_line(text)
+    if table := _table(text, start):
+        parse = _row_parser(text, table)
+        return _scan_table(table, lambda line, row: (parse(line, row), False), "position")
+    if start is None:
+        raise _unknown(text, "a PGN game, a FEN, or a header with a 'fen' or 'pgn' column")
+    if resembles_pgn(text.head[start]):
+        return Scan(scan_games(text.lines(start)), lambda line, game: (parse_game(line, game).record(), True), "game")
+    return Scan(position_lines(text.lines(start)), lambda _, line: (_position(line), False), "position")
+
+
+def _scan_puzzles(text: Text) -> Scan:
+    start = _first_line(text)
+    if table := _table(text, start):
+        if not {"fen", "moves"} <= set(map(column_key, table.columns)):
+            raise InputError(f"{text.name}: a table of puzzles needs the columns 'FEN' and 'Moves'")
+        return _scan_table(table, parse_lichess_puzzle, "puzzle")
+    if start is None or resembles_pgn(text.head[start]):
+        raise _unknown(text, "a Lichess puzzle or an EPD position")
+    return Scan(position_lines(text.lines(start)), parse_epd_puzzle, "puzzle")
+
+
+def _scan_table(table: TextTable, parse_row: Callable[[int, Row], object], noun: str) -> Scan:
+    def parse(line: int, record: object) -> object:
+        if isinstance(row := table.to_row(record), InputError):
+            raise row
+        return parse_row(line, row)
+
+    return Scan(table.records, parse, noun)
+
+
+def _position(text: str) -> Record:
+    return Record(parse_epd(text)[0].fen())
 
 
 def _first_line(text: Text) -> int | None:
     """The index of the first line that starts a game or a position. The lines above it are titles."""
     starts = (i for i, line in enumerate(text.head) if resembles_pgn(line) or resembles_fen(unquote(line)))
     return next(starts, None)
-
-
-def _games(text: Text, start: int, skips: Skips | None) -> Iterator[PgnGame]:
-    return parse_each(text.name, scan_games(text.lines(start)), parse_game, skips, "game")
 
 
 def _table(text: Text, start: int | None) -> TextTable | None:
@@ -111,23 +125,22 @@ def _name_columns(cells: list[str]) -> list[str] | None:
     return None
 
 
-def _table_records(text: Text, table: TextTable, skips: Skips | None) -> Iterator[Record]:
+def _row_parser(text: Text, table: TextTable) -> Callable[[int, Row], Record]:
+    """Choose the column that gives the position: by its name, or else the only one that holds FENs."""
     keys = set(map(column_key, table.columns))
     # An opening table may also list the FEN that its moves lead to.
-    opening = "eco" in keys
-    order = ("pgn", "moves", "fen", "epd") if opening else _POSITION_COLUMNS
-    key = next((key for key in order if key in keys), None)
-    if key is None:
+    names = ("pgn", "moves", "fen", "epd") if "eco" in keys else ("fen", "epd", "pgn")
+    found = [key for key in names if key in keys][:1] or table.columns_with(resembles_fen) or list(keys & {"moves"})
+    if not found:
         raise InputError(f"{text.name}: the records have no 'fen' or 'pgn' field")
-
-    def parse(line: int, row: Row) -> Record:
-        if key in ("pgn", "moves"):
-            return parse_movetext(cell(row, key)).record()
-        if key == "fen" and "moves" in keys:
-            return parse_lichess_puzzle(line, row).position
-        return Record(parse_epd(cell(row, key))[0].fen())
-
-    return parse_each(text.name, table.rows, parse, skips, "position")
+    if len(found) > 1:
+        raise InputError(f"{text.name}: {' and '.join(map(quote, found))} hold FENs; name the one to use 'fen'")
+    key = column_key(found[0])
+    if key in ("pgn", "moves"):
+        return lambda _, row: parse_movetext(cell(row, key)).record()
+    if holds_puzzles(table):
+        return lambda line, row: parse_lichess_puzzle(line, row).position
+    return lambda _, row: _position(cell(row, key))
 
 
 def _unknown(text: Text, expected: str) -> InputError:

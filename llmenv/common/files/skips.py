@@ -29,6 +29,8 @@ class Skips:
     """Counts bad records and keeps the first few. When strict, the first one raises `InputError`."""
 
     strict: bool = False
+    check_all: bool = False
+    """Whether to parse every record of a file even when only a sample is wanted, as `strict` does too."""
     count: int = field(default=0, init=False)
     first: list[Skip] = field(default_factory=list, init=False)
 
@@ -54,6 +56,24 @@ class Skips:
             warnings.warn(self.summary(), stacklevel=3)
 
 
+def parse_sound(
+    file: str,
+    records: Iterable[tuple[int, Raw | InputError]],
+    parse: Callable[[int, Raw], Parsed],
+    report: Callable[[Skip], None],
+) -> Iterator[Parsed]:
+    """Parse numbered records, and report those that are an `InputError` or whose parsing raises one."""
+    for line, record in records:
+        try:
+            if isinstance(record, InputError):
+                raise record
+            parsed = parse(line, record)
+        except InputError as error:
+            report(Skip(file, line, str(error)))
+        else:
+            yield parsed
+
+
 def parse_each(
     file: str,
     records: Iterable[tuple[int, Raw | InputError]],
@@ -61,29 +81,23 @@ def parse_each(
     skips: Skips | None,
     noun: str,
 ) -> Iterator[Parsed]:
-    """Parse numbered records, skipping those that are an `InputError` or whose parsing raises one.
-
-    Without `skips` to report to, a warning tells of them. A file with no usable record is an error.
-    """
-    report = Skips() if skips is None else skips
+    """Parse a file's records. Bad ones go to `skips`, or else into a warning. A file with no sound one is an error."""
+    counted = Skips() if skips is None else skips
     first_bad: Skip | None = None
     found = False
+
+    def report(skip: Skip) -> None:
+        nonlocal first_bad
+        counted.add(skip)
+        first_bad = first_bad or skip
+
     try:
-        for line, record in records:
-            try:
-                if isinstance(record, InputError):
-                    raise record
-                parsed = parse(line, record)
-            except InputError as error:
-                skip = Skip(file, line, str(error))
-                report.add(skip)
-                first_bad = first_bad or skip
-            else:
-                found = True
-                yield parsed
+        for parsed in parse_sound(file, records, parse, report):
+            found = True
+            yield parsed
     finally:  # A caller that stops early has lost records too.
         if skips is None and found:
-            report.warn()
+            counted.warn()
     if not found:
         detail = f"; line {first_bad.line}: {first_bad.cause}" if first_bad else ""
         raise InputError(f"{file}: no usable {noun}{detail}")

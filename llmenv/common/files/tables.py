@@ -5,6 +5,7 @@ import json
 import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from llmenv.common.errors import InputError
@@ -12,7 +13,7 @@ from llmenv.common.files.text import MAX_RECORD, TOO_LONG, Text
 
 Row = dict[str, Any]
 """Values by `column_key`. Only JSON has values that are not strings."""
-Rows = Iterator[tuple[int, Row | InputError]]
+Lines = Iterator[tuple[int, str]]
 
 _SEPARATORS = "\t,;|"
 
@@ -20,9 +21,22 @@ _SEPARATORS = "\t,;|"
 class TextTable(NamedTuple):
     columns: list[str]
     """The names in the header, or in the first JSON objects."""
-    rows: Rows
+    records: Iterator[tuple[int, Any]]
+    """Each row's line number and its unparsed form, which is cheap to pass over."""
+    to_row: Callable[[Any], Row | InputError]
+    first: list[Row]
+    """The sound rows among the file's first lines."""
+
+    @property
+    def rows(self) -> Iterator[tuple[int, Row | InputError]]:
+        return ((number, self.to_row(record)) for number, record in self.records)
+
+    def columns_with(self, test: Callable[[str], bool]) -> list[str]:
+        """The columns in which a value among the first rows passes the test."""
+        return [name for name in self.columns if any(test(cell(row, column_key(name))) for row in self.first)]
 
 
+@lru_cache(1024)
 def column_key(name: str) -> str:
     """A column's name without case, spaces or punctuation: `Puzzle ID` and `puzzle_id` are the same."""
     return re.sub(r"[\W_]", "", name).casefold() or name
@@ -51,7 +65,7 @@ def open_table(
     for index, line in enumerate(text.head):
         if objects and line.lstrip().startswith("{"):
             columns = list(dict.fromkeys(name for row in objects for name in row))
-            return TextTable(columns, _json_rows(text, index))
+            return _table(text, index, columns, _json_records, _json_row)
         if line.lstrip().startswith("#") or len(line) > MAX_RECORD:
             continue
         for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
@@ -59,10 +73,21 @@ def open_table(
             if len(cells) < 2:
                 continue
             if guessed := name_columns(cells):
-                return TextTable(guessed, _delimited_rows(text.lines(index), separator, guessed, header=False))
+                return _delimited_table(text, index, separator, guessed, header=False)
             if keys.intersection(map(column_key, cells)):
-                return TextTable(cells, _delimited_rows(text.lines(index + 1), separator, cells, header=True))
+                return _delimited_table(text, index + 1, separator, cells, header=True)
     return None
+
+
+def _table(
+    text: Text,
+    start: int,
+    columns: list[str],
+    split: Callable[[Lines], Iterator[tuple[int, Any]]],
+    to_row: Callable[[Any], Row | InputError],
+) -> TextTable:
+    first = [row for _, record in split(enumerate(text.head[start:], 1)) if isinstance(row := to_row(record), dict)]
+    return TextTable(columns, split(text.lines(start)), to_row, first)
 
 
 def _json_object(line: str) -> Row | InputError:
@@ -77,11 +102,13 @@ def _json_object(line: str) -> Row | InputError:
     return value if isinstance(value, dict) else InputError("the line is not a JSON object")
 
 
-def _json_rows(text: Text, start: int) -> Rows:
-    for number, line in text.lines(start):
-        if line.strip() and not line.lstrip().startswith(("#", "//", "```")):
-            row = _json_object(line)
-            yield number, {column_key(k): v for k, v in row.items()} if isinstance(row, dict) else row
+def _json_records(lines: Lines) -> Lines:
+    return (item for item in lines if (line := item[1].lstrip()) and not line.startswith(("#", "//", "```")))
+
+
+def _json_row(line: str) -> Row | InputError:
+    row = _json_object(line)
+    return {column_key(name): value for name, value in row.items()} if isinstance(row, dict) else row
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -90,27 +117,40 @@ def _cells(line: str, separator: str) -> list[str]:
     return [field.strip() for field in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
 
 
-def _delimited_rows(lines: Iterator[tuple[int, str]], separator: str, columns: list[str], *, header: bool) -> Rows:
+def _delimited_table(text: Text, start: int, separator: str, columns: list[str], *, header: bool) -> TextTable:
     keys = [column_key(name) for name in columns]
-    for number, cells in _split_rows(lines, separator):
-        if isinstance(cells, InputError):
-            yield number, cells
-        elif not any(cells) or cells == columns or (cells[0].startswith(("#", "```")) and len(cells) < len(keys)):
-            continue
-        elif header and any(cells[len(keys) :]):
-            yield number, InputError(f"the row has {len(cells)} fields, but the header has {len(keys)}")
-        else:
-            yield number, dict.fromkeys(keys, "") | dict(zip(keys, cells, strict=False))
+
+    def to_row(fields: list[str] | InputError) -> Row | InputError:
+        if isinstance(fields, InputError):
+            return fields
+        cells = [field.strip() for field in fields]
+        if header and any(cells[len(keys) :]):
+            return InputError(f"the row has {len(cells)} fields, but the header has {len(keys)}")
+        return dict.fromkeys(keys, "") | dict(zip(keys, cells, strict=False))
+
+    return _table(text, start, columns, partial(_delimited_records, separator, columns), to_row)
 
 
-def _split_rows(lines: Iterator[tuple[int, str]], separator: str) -> Iterator[tuple[int, list[str] | InputError]]:
+def _delimited_records(separator: str, columns: list[str], lines: Lines) -> Iterator[tuple[int, Any]]:
+    """The rows that are not blank, a repeated header or a comment."""
+    for item in _split_rows(lines, separator):
+        if not isinstance(fields := item[1], InputError):
+            first = fields[0].strip() if fields else ""
+            if first in ("", columns[0]) and (not any(cells := list(map(str.strip, fields))) or cells == columns):
+                continue
+            if len(fields) < len(columns) and first.startswith(("#", "```")):
+                continue
+        yield item
+
+
+def _split_rows(lines: Lines, separator: str) -> Iterator[tuple[int, list[str] | InputError]]:
     """Split rows, which may span lines. A quote left open costs its own row, not those after it."""
     again: deque[tuple[int, str]] = deque()
     taken: list[tuple[int, str]] = []
-    retried = 0
+    retried = size = 0
 
     def feed() -> Iterator[str]:
-        size = 0
+        nonlocal size
         while item := (again.popleft() if again else next(lines, None)):
             taken.append(item)
             size += len(item[1])
@@ -119,9 +159,12 @@ def _split_rows(lines: Iterator[tuple[int, str]], separator: str) -> Iterator[tu
             yield item[1]
 
     while True:
-        taken.clear()
         try:
-            cells = next(csv.reader(feed(), delimiter=separator, skipinitialspace=True, strict=True), None)
+            for fields in csv.reader(feed(), delimiter=separator, skipinitialspace=True, strict=True):
+                yield taken[0][0], fields
+                taken.clear()
+                size = 0
+            return
         except (csv.Error, InputError) as error:
             number, line = taken[0]
             if isinstance(error, InputError):
@@ -132,7 +175,5 @@ def _split_rows(lines: Iterator[tuple[int, str]], separator: str) -> Iterator[tu
                 yield number, InputError("a quoted field is not closed")
             again.extendleft(item for item in reversed(taken[1:]) if item[0] > retried)
             retried = max(retried, taken[-1][0])  # No line is read more than twice.
-        else:
-            if cells is None:
-                return
-            yield taken[0][0], [field.strip() for field in cells]
+            taken.clear()
+            size = 0
