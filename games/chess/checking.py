@@ -11,10 +11,16 @@ from llmenv.common.files.tables import Row, TextTable, cell, column_key, open_ta
 from llmenv.common.files.text import FilePath, open_text
 from llmenv.common.quoting import quote
 from llmenv.common.statistics import Rate
-from llmenv.games.chess.fen import resembles_fen
+from llmenv.games.chess.fen import parse_fen, resembles_fen
 from llmenv.games.chess.replies import Reason, Verdict, judge
+from llmenv.games.chess.replies.verdicts import malformed
 
 VERDICTS = ("legal", "illegal", "ambiguous", "malformed")
+_UNANSWERED = {
+    "cut off": malformed("", "The reply was cut off before its answer."),
+    "refused": malformed("", "The model refused to answer."),
+}
+"""The values of `error` that are the model's doing, and so count against it."""
 
 # In order of preference: a raw reply outranks a move that some other harness took from it.
 _FEN_COLUMNS = ("fen", "fen_before", "board_fen", "position_fen", "position", "board", "epd")
@@ -30,6 +36,8 @@ class CheckedRow(NamedTuple):
     fen: str
     answer: str
     verdict: Verdict
+    unanswered: str | None = None
+    """`cut off` or `refused`, if that is why there is no answer."""
 
     def to_dict(self) -> dict[str, Any]:
         return {"line": self.line, "fen": self.fen, **dataclasses.asdict(self.verdict)}
@@ -59,6 +67,11 @@ class CheckResult:
         return {reason: counts[reason] for reason in Reason}
 
     @property
+    def unanswered(self) -> dict[str, int]:
+        """How many of the malformed answers were `cut off`, and how many `refused`."""
+        return {cause: sum(row.unanswered == cause for row in self.rows) for cause in _UNANSWERED}
+
+    @property
     def legal(self) -> Rate:
         """Legal moves, in any readable spelling."""
         return Rate(self.counts["legal"], len(self.rows))
@@ -77,6 +90,7 @@ class CheckResult:
             "legal": self.legal.to_dict(),
             "standard": self.standard.to_dict(),
             "reasons": self.reasons,
+            **{cause.replace(" ", "_"): count for cause, count in self.unanswered.items()},
             "failed_requests": self.failed_requests,
             "skipped": {"count": self.skipped.count, "first": [s._asdict() for s in self.skipped.first]},
             "rows": [row.to_dict() for row in self.rows],
@@ -105,13 +119,19 @@ def check(
                 f"{text.name}: expected JSON Lines, or a table with 'fen' and 'answer' columns "
                 "(name other columns with --fen-column and --answer-column)"
             )
-        fen_column = _find_column(text.name, table, "fen", fen_column, _FEN_COLUMNS)
+        by_content = table.columns_with(resembles_fen)
+        usual = (*_FEN_COLUMNS, *by_content) if len(by_content) == 1 else _FEN_COLUMNS
+        fen_column = _find_column(text.name, table, "fen", fen_column, usual)
         answer_column = _find_column(text.name, table, "answer", answer_column, _ANSWER_COLUMNS)
         fen_key, answer_key = column_key(fen_column), column_key(answer_column)
 
         def parse(line: int, row: Row) -> CheckedRow | None:
-            if row.get("error") and not row.get(answer_key):
-                return None
+            if (error := cell(row, "error")) and row["error"] and not row.get(answer_key):
+                if error not in _UNANSWERED:
+                    return None
+                fen = cell(row, fen_key)
+                parse_fen(fen)
+                return CheckedRow(line, fen, "", _UNANSWERED[error], error)
             for key, name in ((fen_key, fen_column), (answer_key, answer_column)):
                 if key not in row:
                     raise InputError(f"the record has no {quote(name)} field")

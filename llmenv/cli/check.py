@@ -56,7 +56,8 @@ def _print(result: "CheckResult", show: int) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     total = len(result.rows)
     columns = f"columns {quote(result.fen_column)} and {quote(result.answer_column)}"
-    console.print(f"{result.file}: {total:,} answer{'s' * (total != 1)} ({columns})", soft_wrap=True)
+    noun = "answer" if total == 1 else "answers"
+    console.print(f"{result.file}: {total:,} {noun} ({columns})", soft_wrap=True)
 
     rates = {"legal": result.legal, "  in standard SAN": result.standard}
     rates["illegal"] = Rate(result.counts["illegal"], total)
@@ -65,6 +66,7 @@ def _print(result: "CheckResult", show: int) -> None:
             rates[reason] = Rate(count, total)
         elif count:
             rates[f"  {reason}"] = Rate(count, total)
+    rates |= {f"  {cause}": Rate(count, total) for cause, count in result.unanswered.items() if count}
     numbers = (Column(name, justify="right") for name in ("Answers", "Share", "95% interval"))
     summary = Table("Verdict", *numbers, box=box.SIMPLE_HEAD)
     for name, rate in rates.items():

@@ -108,3 +108,16 @@ def test_a_log_of_only_failed_requests_has_no_rate(file, run):
 @pytest.mark.parametrize(("name", "count"), [("chessarena.jsonl", 307), ("pgn-continuations.csv", 150)])
 def test_real_logs_are_read_without_options(data, name, count):
     assert len(check(data / "answers" / name, strict=True).rows) == count
+
+
+def test_replies_that_were_cut_off_or_refused_count_against_the_model(file, run):
+    lost = [{"fen": FEN, "answer": None, "reply": "e4", "error": error} for error in ("cut off", "refused", "HTTP 500")]
+    path = file({"fen": FEN, "answer": "e4"}, lost[0], *lost)
+    report = json.loads(run(path, "--json"))
+    assert (report["legal"]["value"], report["standard"]["total"]) == (0.25, 4)
+    assert (report["cut_off"], report["refused"], report["failed_requests"]) == (2, 1, 1)
+    assert "cut off" in run(path, "--show", 0)
+
+
+def test_the_only_field_with_fens_is_the_position(file):
+    assert check(file({"input": FEN, "answer": "e4"})).legal.value == 1
