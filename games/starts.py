@@ -1,16 +1,18 @@
 """Pools of positions that games start from. A reset is then only a look-up, on any device."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby, islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from llmenv.common.errors import InputError
+from llmenv.common.files.records import Records, sample
 from llmenv.common.files.skips import Skips
 from llmenv.common.sampling import reservoir
 from llmenv.games import history, noise
@@ -19,7 +21,14 @@ from llmenv.games.record import Record
 from llmenv.games.rows import Rows
 from llmenv.games.state import State
 
+Item = TypeVar("Item")
+
 ANY_PLY = (0, 10**9)
+MAX_POSITIONS = 500_000
+"""The most that are taken from a file when no sample is asked for."""
+MAX_GAME_POSITIONS = 65_536
+"""The same for positions of whole games, each of which holds the moves that led to it."""
+_CHUNK = 8192  # Positions that are parsed at once: parsing takes several times the memory of its result.
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +52,8 @@ class Starts:
         records = [each if isinstance(each, Record) else Record(each) for each in positions]
         if not records:
             raise InputError("the list of starting positions is empty")
+        if len(records) > _CHUNK:
+            return cls.of(game, records[: len(records) // 2]) + cls.of(game, records[len(records) // 2 :])
         origins = tuple(record.start for record in records)
         length = torch.tensor([len(record.moves) for record in records])
         game = game.to("cpu")
@@ -76,30 +87,48 @@ class Starts:
         path: str | Path,
         *,
         plies: tuple[int, int] = ANY_PLY,
-        count: int = 4096,
+        count: int | None = None,
         seed: int = 0,
         skips: Skips | None = None,
     ) -> Self:
-        """Start from a file's positions, or from an even sample of `count` of them, in the file's order.
+        """Start from all of a file's positions, or from a uniform sample of `count` of them, in the file's order.
 
         A whole game gives each position in which a move was made, if the number of moves before it is
-        within `plies`. Positions that are already over are left out.
+        within `plies`. Positions that are already over are left out. Without `count`, a file of over
+        `MAX_POSITIONS` positions, or of games with over `MAX_GAME_POSITIONS`, is refused.
         """
-        _check_sample(plies, count)
-
-        def positions() -> Iterator[tuple[Record, int]]:
-            for record, whole_game in game.read(Path(path), skips):
-                last = len(record.moves)
-                ends = range(plies[0], min(plies[1], max(last - 1, 0)) + 1) if whole_game else (last,)
-                yield from ((record, end) for end in ends)
-
-        sample = [Record(record.start, record.moves[:end]) for record, end in reservoir(positions(), count, seed)]
-        if not sample:
+        _check_sample(plies, 1 if count is None else count)
+        path, remedy = Path(path), "take a sample, with Starts.from_file(game, path, count=N)"
+        records: Iterable[tuple[Record, bool]] = game.read(path, skips)
+        if path.is_fifo() or holds_games(game, path, bool(skips and skips.strict)):
+            cuts = _cuts(records, plies)
+            chosen = reservoir(cuts, count, seed) if count else _at_most(cuts, MAX_GAME_POSITIONS, path, remedy)
+        else:
+            chosen = list(_cuts(choose_records(records, count, seed, path, remedy), plies))
+        if not chosen:
             raise InputError(f"{path}: no game reaches ply {plies[0]}")
-        starts = cls.of(game, sample)
+        starts = cls._along(game, chosen)
         if starts.state.ending.all():
             raise InputError(f"{path}: the game is already over in every position")
-        return starts.where(starts.state.ending == 0)
+        return starts.where(starts.state.ending == 0) if starts.state.ending.any() else starts
+
+    @classmethod
+    def _along(cls, game: Game, cuts: list[tuple[Record, int]]) -> Self:
+        """Start after the given number of each record's moves. A record that is listed often is played once."""
+        groups = [list(group) for _, group in groupby(cuts, lambda cut: id(cut[0]))]
+        lines = cls.of(game, [Record(record.start, record.moves[:end]) for *_, (record, end) in groups])
+        if len(groups) == len(cuts):
+            return lines
+        rows = torch.tensor([row for row, group in enumerate(groups) for _ in group])
+        length = torch.tensor([end for _, end in cuts])
+        state = lines.game.parse(lines.origins)
+        parts = [state.take(rows[length == 0])]
+        for ply, entries in enumerate(lines.moves.T, 1):
+            state = state.where(lines.length >= ply, lines.game.play(state, entries.long() // history.MARKS))
+            parts.append(state.take(rows[length == ply]))
+        state = parts[0].join(parts[1:]).take(length.argsort(stable=True).argsort())
+        moves = lines.moves[rows].masked_fill_(torch.arange(lines.moves.shape[1]) >= length[:, None], 0)
+        return cls(lines.game, state, moves, length, tuple(record.start for record, _ in cuts))
 
     def __len__(self) -> int:
         return len(self.origins)
@@ -159,6 +188,30 @@ class Starts:
     def records(self) -> list[Record]:
         plain = self.game.notation(self.game.plain)
         return [Record(o, history.spell(line, plain)) for o, line in zip(self.origins, self.lines(), strict=True)]
+
+
+def holds_games(game: Game, path: Path, strict: bool) -> bool:
+    """Whether a file's first sound record is a whole game."""
+    return next((whole_game for _, whole_game in game.read(path, Skips(strict))), False)
+
+
+def choose_records(records: Iterable[Item], count: int | None, seed: int, path: Path, remedy: str) -> list[Item]:
+    """A uniform sample of `count` of a file's records, or else all, up to `MAX_POSITIONS`."""
+    return _at_most(records, MAX_POSITIONS, path, remedy) if count is None else sample(records, count, seed)
+
+
+def _at_most(items: Iterable[Item], limit: int, path: Path, remedy: str) -> list[Item]:
+    if (isinstance(items, Records) and items.exceeds(limit)) or len(kept := list(islice(items, limit + 1))) > limit:
+        raise InputError(f"{path} is over the limit of {limit:,} positions: {remedy}")
+    return kept
+
+
+def _cuts(records: Iterable[tuple[Record, bool]], plies: tuple[int, int]) -> Iterator[tuple[Record, int]]:
+    """Each position of interest, as its record and the number of moves that lead to it."""
+    for record, whole_game in records:
+        last = len(record.moves)
+        ends = range(plies[0], min(plies[1], max(last - 1, 0)) + 1) if whole_game else (last,)
+        yield from ((record, end) for end in ends)
 
 
 def _check_sample(plies: tuple[int, int], count: int) -> None:

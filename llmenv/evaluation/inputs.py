@@ -11,7 +11,7 @@ from llmenv.common.limits import MAX_ROWS
 from llmenv.common.sampling import reservoir
 from llmenv.evaluation.settings import Settings
 from llmenv.games.game import Game
-from llmenv.games.starts import ANY_PLY, Starts, names_a_position
+from llmenv.games.starts import ANY_PLY, Starts, choose_records, holds_games, names_a_position
 
 _POSITIONS, _RANDOM_PLIES = 200, (0, 80)
 _RANDOM_OPENING, _BOOK_OPENING = (4, 4), (8, 8)
@@ -32,11 +32,16 @@ def find_positions(game: Game, settings: Settings, skips: Skips) -> tuple[Starts
         starts = source.take(torch.tensor(reservoir(range(len(source)), limit, seed), dtype=torch.int64))
     elif not isinstance(source, str | os.PathLike):
         starts = Starts.of(game, reservoir(source, limit, seed))
-    elif _holds_games(game, Path(source), settings.strict):
+    elif Path(source).is_fifo():
+        raise InputError(f"{source} is a pipe: positions must come from a file that can be read twice")
+    elif holds_games(game, Path(source), settings.strict):
         plies, count = settings.plies or ANY_PLY, limit or _POSITIONS
         return Starts.from_file(game, Path(source), plies=plies, count=count, seed=seed, skips=skips), 0
     else:
-        starts = Starts.of(game, reservoir((record for record, _ in game.read(Path(source), skips)), limit, seed))
+        records = choose_records(
+            game.read(Path(source), skips), limit, seed, Path(source), "take a sample with --limit"
+        )
+        starts = Starts.of(game, [record for record, _ in records])
     if settings.plies is not None:
         raise InputError("plies choose among random play or a file's whole games, not among given positions")
     over = starts.state.ending != 0
@@ -52,9 +57,3 @@ def find_openings(game: Game, settings: Settings, skips: Skips) -> Starts:
     if settings.openings is None:
         return Starts.random(game, _RANDOM_OPENING, count=count, seed=seed + 2 * _STREAM)
     return Starts.from_file(game, Path(settings.openings), plies=_BOOK_OPENING, count=count, seed=seed, skips=skips)
-
-
-def _holds_games(game: Game, path: Path, strict: bool) -> bool:
-    if path.is_fifo():
-        raise InputError(f"{path} is a pipe: positions must come from a file that can be read twice")
-    return next((whole_game for _, whole_game in game.read(path, Skips(strict))), False)
