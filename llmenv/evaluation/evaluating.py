@@ -11,11 +11,11 @@ from typing import Any
 
 from llmenv.catalog import find_device, find_game
 from llmenv.common.errors import InputError
+from llmenv.common.files.records import sample
 from llmenv.common.files.skips import Skips
 from llmenv.common.files.text import FilePath
 from llmenv.common.limits import MAX_ANSWERS, memory_advice
 from llmenv.common.quoting import printable
-from llmenv.common.sampling import reservoir
 from llmenv.evaluation.folder import Folder, open_folder
 from llmenv.evaluation.inputs import find_openings, find_positions
 from llmenv.evaluation.journal import Account
@@ -69,7 +69,7 @@ def _measure(folder: Folder) -> tuple[Evaluation, Run]:
     openings = find_openings(game, settings, skips) if settings.games else None
     puzzles = None
     if settings.puzzles:
-        puzzles = reservoir(game.read_puzzles(Path(settings.puzzles), skips), settings.limit, settings.seed)
+        puzzles = sample(game.read_puzzles(Path(settings.puzzles), skips), settings.limit, settings.seed)
 
     with ExitStack() as stack:
         engine = stack.enter_context(closing(game.open_engine(settings.engine))) if settings.engine else None
