@@ -31,7 +31,7 @@ from llmenv.games.styles import Notation, Style
 
 _RESULTS = {1: "1-0", 0: "1/2-1/2", -1: "0-1", None: "*"}
 _TERMINATIONS = {"forfeit": "rules infraction", "adjudicated": "adjudication"}
-_TERMINATIONS |= dict.fromkeys(["truncated", "stopped", "failed request", "cut off", "refused"], "unterminated")
+_TERMINATIONS |= dict.fromkeys(["truncated", "stopped", "failed request"], "unterminated")
 _STANDARD_TERMINATIONS = {*_TERMINATIONS.values(), "normal", "abandoned", "death", "emergency", "time forfeit"}
 
 

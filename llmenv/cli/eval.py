@@ -34,9 +34,9 @@ def run(args: argparse.Namespace) -> None:
 
     result = show(lambda: evaluate(progress=True, **read_options(args)), args)
     if result.games and not (result.games.played or result.stopped):
-        raise RunError("no game was finished: each was stopped by a failed request, a refusal or a reply cut off")
+        raise RunError("no game was finished: each was stopped by a failed request")
     if result.puzzles and not (result.puzzles.total or result.stopped):
-        raise RunError("no puzzle was finished: each was stopped by a failed request, a refusal or a reply cut off")
+        raise RunError("no puzzle was finished: each was stopped by a failed request")
 
 
 def _range(text: str) -> tuple[int, int]:

@@ -19,6 +19,8 @@ class Rate:
     total: int
     effective: float | None = None
     """How many independent trials these are worth, if not `total`."""
+    missing: int = 0
+    """Trials that were due, and whose outcome is not known."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.successes <= self.total:
@@ -51,13 +53,18 @@ class Rate:
         """The 95% Wilson score interval, which stays honest at 0% and 100%."""
         return (0.0, 1.0) if self.value is None else _wilson(self.value, self.effective or self.total)
 
+    @property
+    def bounds(self) -> tuple[float, float] | None:
+        """The value if all `missing` trials had failed, and if all had succeeded. None if there are none."""
+        return mean_bounds(self.successes, self.total, self.missing)
+
     def to_dict(self) -> dict[str, object]:
         return {
             "value": self.value,
             "successes": self.successes,
             "total": self.total,
             "interval": [*self.interval],
-        }
+        } | ({"bounds": [*self.bounds]} if self.bounds else {})
 
     def __str__(self) -> str:
         if self.value is None:
@@ -73,9 +80,12 @@ class Estimate:
     value: float | None
     total: int
     interval: tuple[float, float] | None = None
+    bounds: tuple[float, float] | None = None
+    """The lowest and the highest value that missing observations could give it. None if none is missing."""
 
     def to_dict(self) -> dict[str, object]:
-        return {"value": self.value, "total": self.total, "interval": self.interval and [*self.interval]}
+        found = {"value": self.value, "total": self.total, "interval": self.interval and [*self.interval]}
+        return {**found, **({"bounds": [*self.bounds]} if self.bounds else {})}
 
     def __str__(self) -> str:
         if self.value is None:
@@ -94,6 +104,11 @@ def mean(values: Sequence[float], least: float = -math.inf, most: float = math.i
     centre = fmean(values)
     spread = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / math.sqrt(len(values))
     return Estimate(centre, len(values), (max(least, centre - spread), min(most, centre + spread)))
+
+
+def mean_bounds(points: float, total: int, missing: int) -> tuple[float, float] | None:
+    """The mean of `total` values that add up to `points`, with `missing` more that are all 0, and all 1."""
+    return (points / (total + missing), (points + missing) / (total + missing)) if missing else None
 
 
 def elo(pairs: Sequence[Sequence[float]]) -> Estimate:
@@ -120,11 +135,13 @@ def difference(new: Rate | Estimate, old: Rate | Estimate) -> Estimate:
     if new.value is None or old.value is None:
         return Estimate(None, total)
     change = new.value - old.value
+    (new_low, new_high), (old_low, old_high) = new.bounds or (new.value,) * 2, old.bounds or (old.value,) * 2
+    bounds = (new_low - old_high, new_high - old_low) if new.bounds or old.bounds else None
     if new.interval is None or old.interval is None:
-        return Estimate(change, total)
+        return Estimate(change, total, bounds=bounds)
     below = math.hypot(new.value - new.interval[0], old.interval[1] - old.value)
     above = math.hypot(new.interval[1] - new.value, old.value - old.interval[0])
-    return Estimate(change, total, (change - below, change + above))
+    return Estimate(change, total, (change - below, change + above), bounds)
 
 
 def _wilson(share: float, trials: float) -> tuple[float, float]:

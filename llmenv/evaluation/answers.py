@@ -11,6 +11,8 @@ from llmenv.games.games import Games
 from llmenv.games.player import BasePlayer, Reply
 from llmenv.games.starts import Starts
 
+_EXPLANATIONS = {"cut off": "The token limit ended the reply before its answer.", "refused": "The model refused."}
+
 
 class Answer(NamedTuple):
     """A first try at a move."""
@@ -37,7 +39,9 @@ class Answer(NamedTuple):
     error: str | None = None
     """Why the request failed, so that there is no answer."""
     unanswered: str | None = None
-    """`cut off` or `refused`, if the reply holds no answer for that cause."""
+    """`cut off` or `refused`, if the reply holds no answer for that cause. That is then its `reason`."""
+    retries_unanswered: tuple[str, ...] = ()
+    """The same, for each such retry."""
     settled: bool = True
     """Whether its retries have come to an end."""
     retry_failed: bool = False
@@ -46,16 +50,19 @@ class Answer(NamedTuple):
     def to_dict(self) -> dict[str, Any]:
         if self.error:
             return {"fen": self.position, "answer": None, "error": self.error}
-        if self.unanswered:
-            return {"fen": self.position, "answer": None, "reply": self.reply, "error": self.unanswered}
         verdict = {"accepted": self.move is not None, "move": self.move, "reason": self.reason}
         return {"fen": self.position, "answer": self.answer, "reply": self.reply, **verdict}
+
+
+def distinct_samples(player: BasePlayer, samples: int) -> int:
+    """How many of `samples` first tries in one position are worth asking for."""
+    return 1 if player.deterministic else samples
 
 
 def collect_answers(
     player: BasePlayer, starts: Starts, samples: int, batch: int, seed: int, *, reviewed: bool = True
 ) -> Iterator[tuple[int, Answer]]:
-    """`samples` numbered answers for each start, as they come, and again after each retry.
+    """`distinct_samples` numbered answers for each start, as they come, and again after each retry.
 
     Unless `reviewed`, they do not say why they fail.
     """
@@ -67,17 +74,22 @@ def collect_answers(
     review = lru_cache(maxsize=4096)(game.review)
 
     def describe(number: int, first: Reply) -> Answer:
-        answer = Answer(number, positions[number], plies[number], first.text, first.answer)
-        if first.error or first.unanswered:
-            return answer._replace(error=first.error, unanswered=first.unanswered)
+        # What a reply without an answer holds is a draft, in which `llmenv check` must find nothing.
+        answer = Answer(number, positions[number], plies[number], first.text, "" if first.unanswered else first.answer)
+        if first.error:
+            return answer._replace(error=first.error)
         if reviewed:
-            found = review(answer.position, first.answer, player.notation, bool(first.move))
+            found = review(answer.position, answer.answer, player.notation, bool(first.move))
             answer = answer._replace(**found._replace(move=None)._asdict())
+        if cause := first.unanswered:
+            return answer._replace(unanswered=cause, reason=cause, explanation=_EXPLANATIONS[cause])
         if first.move:
             return answer._replace(move=plain[first.move], name=names[first.move], reason=None, explanation="")
         return answer
 
-    keys = noise.stream_keys(seed, 0, len(starts) * samples)
+    keys = noise.stream_keys(seed, 0, len(starts) * samples).view(-1, samples)
+    samples = distinct_samples(player, samples)
+    keys = keys[:, :samples].flatten()
     # The samples of a position stay in one batch, where their prompt is computed once.
     for rows in torch.arange(len(keys)).split(batch // samples * samples or batch):
         games = Games.at(starts.take(rows // samples), keys[rows])
@@ -85,6 +97,8 @@ def collect_answers(
         seen: dict[int, tuple[Answer, int]] = {}
         for row, reply in player.replies(games, games.live, keys[rows]):
             answer, tries = seen.get(row) or (describe(numbers[row] // samples, reply), 0)
+            if tries and reply.unanswered:
+                answer = answer._replace(retries_unanswered=(*answer.retries_unanswered, reply.unanswered))
             seen[row] = (answer, tries + 1)
             progress: dict[str, Any] = {
                 "attempts": tries + 1 if reply.move else None,

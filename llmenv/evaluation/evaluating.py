@@ -89,7 +89,7 @@ def _measure(folder: Folder) -> tuple[Evaluation, Run]:
         result = Evaluation(
             player=names[0],
             game=no_claims,
-            setup=_setup(own, engine, settings),
+            setup=_setup(pair, engine, settings),
             validity=measure_validity(own, positions, samples, run) if positions else None,
             games=play_match(pair, names, openings, run) if openings and not run.failure else None,
             puzzles=solve_puzzles(own, no_claims, puzzles, run) if puzzles is not None and not run.failure else None,
@@ -121,9 +121,11 @@ def name_of(given: PlayerLike, player: BasePlayer) -> str:
     return printable(os.fspath(given) if isinstance(given, str | os.PathLike) else player.name)
 
 
-def _setup(player: BasePlayer, engine: Analyst | None, settings: Settings) -> dict[str, Any]:
+def _setup(pair: tuple[BasePlayer, BasePlayer], engine: Analyst | None, settings: Settings) -> dict[str, Any]:
     """What a reader needs to repeat the measurement."""
-    setup = player.setup()
+    setup = pair[0].setup()
+    if settings.games and (opponent := pair[1].setup()):
+        setup["opponent"] = opponent
     if settings.samples != 0:
         source = settings.positions
         named = os.fspath(source) if isinstance(source, str | os.PathLike) else "given"

@@ -1,18 +1,18 @@
 """Whole games against an opponent."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from llmenv.common.errors import RunError
 from llmenv.common.files.writing import LineWriter, write_whole
-from llmenv.common.statistics import Estimate, Rate, elo, mean
+from llmenv.common.statistics import Estimate, Rate, elo, mean, mean_bounds
 from llmenv.evaluation.progress import progress_bar
 from llmenv.evaluation.run import Run
 from llmenv.evaluation.settings import Settings
@@ -20,7 +20,7 @@ from llmenv.games import noise
 from llmenv.games.game import NO_MOVE
 from llmenv.games.games import Games
 from llmenv.games.match import play_out
-from llmenv.games.player import BasePlayer
+from llmenv.games.player import BasePlayer, Reply
 from llmenv.games.record import Record
 from llmenv.games.starts import Starts
 from llmenv.transforms.rewards import judge_moves
@@ -31,7 +31,26 @@ _POINTS = {"wins": 1.0, "forfeit_wins": 1.0, "draws": 0.5, "losses": 0.0, "forfe
 DECISIVE_LEAD = 5
 """In pawns. For a rating, a truncated game is won with this lead, and otherwise drawn."""
 _ABORTED, _STOPPED = "failed request", "stopped"
-_UNANSWERED = ("cut off", "refused")
+
+
+class Tally(NamedTuple):
+    """Counts of one player's replies that gave no move, retries included."""
+
+    cut_off: int = 0
+    refused: int = 0
+    read_strictly: int = 0
+    """Rejected replies from the journal of a version that took only the format's own spelling."""
+
+    @classmethod
+    def of(cls, replies: Iterable[Reply]) -> "Tally":
+        failed = [each for each in replies if not (each.played or each.error)]
+        causes = [each.unanswered for each in failed]
+        strict = sum(each.lenient is None and not each.unanswered for each in failed if each.text)
+        return cls(causes.count("cut off"), causes.count("refused"), strict)
+
+    @classmethod
+    def total(cls, tallies: Iterable["Tally"]) -> "Tally":
+        return cls(*map(sum, zip(*tallies, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -51,6 +70,10 @@ class PlayedGame:
     material: float
     rewards: dict[str, float]
     """The sum of each reward term over the player's moves."""
+    tallies: tuple[Tally, Tally]
+    """The player's and the opponent's."""
+    unanswered: Reply | None
+    """The last reply, if a side forfeited because every try at its move was cut off or refused."""
     export: Callable[[], str] = field(repr=False, compare=False)
 
     @property
@@ -60,7 +83,7 @@ class PlayedGame:
 
     @property
     def counts(self) -> bool:
-        return self.ending not in (_ABORTED, _STOPPED, *_UNANSWERED)
+        return self.ending not in (_ABORTED, _STOPPED)
 
     @property
     def points(self) -> float:
@@ -83,17 +106,20 @@ class Match:
     played: list[PlayedGame] = field(repr=False)
     opponent: str
     max_moves: int
+    missing: int = 0
+    """Games that were due, but that a failed request or a stop left without an end. They give the measures bounds."""
     aborted: int = 0
-    """Games that a failed request stopped. They are in no measure."""
-    unanswered: int = 0
-    """Games in which every try at a move was cut off or refused. Neither are they."""
+    """Those among them that a failed request stopped."""
+    tallies: tuple[Tally, ...] = (Tally(), Tally())
+    """The player's and the opponent's, in unfinished games too."""
     centipawn_loss: Estimate | None = None
 
     @classmethod
-    def of(cls, games: Sequence[PlayedGame], opponent: str, max_moves: int) -> "Match":
-        endings = Counter(game.ending for game in games)
+    def of(cls, games: Sequence[PlayedGame], due: int, opponent: str, max_moves: int) -> "Match":
         played = sorted((game for game in games if game.counts), key=lambda game: game.number)
-        return cls(played, opponent, max_moves, endings[_ABORTED], sum(endings[each] for each in _UNANSWERED))
+        aborted = sum(game.ending == _ABORTED for game in games)
+        tallies = tuple(Tally.total(game.tallies[seat] for game in games) for seat in (0, 1))
+        return cls(played, opponent, max_moves, due - len(played), aborted, tallies)
 
     @property
     def outcomes(self) -> dict[str, Rate]:
@@ -109,7 +135,8 @@ class Match:
     @property
     def elo(self) -> Estimate:
         """The player's rating above the opponent's, with truncated games adjudicated."""
-        return elo(self.pairs)
+        low, high = (elo([*self.pairs, [points] * self.missing]).value or 0 for points in (0, 1))
+        return replace(elo(self.pairs), bounds=(low, high) if self.missing else None)
 
     @property
     def pairs(self) -> list[list[float]]:
@@ -128,7 +155,13 @@ class Match:
     @property
     def score(self) -> Estimate:
         """Points a game: 1 for a win, and a half for a draw or a truncated game."""
-        return mean([_POINTS.get(game.outcome, 0.5) for game in self.played], least=0, most=1)
+        points = [_POINTS.get(game.outcome, 0.5) for game in self.played]
+        return replace(mean(points, least=0, most=1), bounds=mean_bounds(sum(points), len(points), self.missing))
+
+    @property
+    def unanswered(self) -> int:
+        """Forfeits, by either side, in which every try at the move was cut off or refused."""
+        return sum(game.unanswered is not None for game in self.played)
 
     @property
     def rewards(self) -> dict[str, Estimate]:
@@ -144,14 +177,19 @@ class Match:
         """The player's mean lead, in pawns, when games end or are cut."""
         return self.material.value
 
+    def counts(self) -> dict[str, int]:
+        """Of the games and the replies that went wrong, by their names in JSON."""
+        games = {"missing": self.missing, "aborted": self.aborted, "unanswered": self.unanswered}
+        own, other = (tally._asdict() for tally in self.tallies)
+        return games | own | {f"opponent_{name}": count for name, count in other.items()}
+
     def to_dict(self) -> dict[str, Any]:
         sides = sorted({game.side for game in self.played})
         return {
             "opponent": self.opponent,
             "total": len(self.played),
             **{outcome: rate.successes for outcome, rate in self.outcomes.items()},
-            "aborted": self.aborted,
-            "unanswered": self.unanswered,
+            **self.counts(),
             "adjudicated": self.adjudicated,
             "max_moves": self.max_moves,
             "material_lead": self.material_lead,
@@ -183,7 +221,7 @@ def play_match(players: tuple[BasePlayer, BasePlayer], names: tuple[str, str], o
         if texts and path.is_file():
             with run.optional():
                 write_whole(path, (texts[number] + "\n" for number in sorted(texts)))
-    match = Match.of(games, names[1], settings.max_moves)
+    match = Match.of(games, settings.games, names[1], settings.max_moves)
     return replace(match, centipawn_loss=run.centipawn_loss(lambda: list(map(_own_moves, match.played))))
 
 
@@ -230,12 +268,14 @@ class _Batch:
         self.pairs = pairs.tolist()
         self.settings = settings
         self.rewards = {name: torch.zeros(len(games)) for name in settings.terms}
-        self._causes: dict[int, str] = {}  # Why a row has no move, where that is no forfeit.
+        self._aborted: set[int] = set()
+        self._unanswered: dict[int, Reply] = {}
+        self._tallies = [[Tally(), Tally()] for _ in self.numbers]
         self._reported = torch.zeros_like(games.live)
 
     def play(self, players: tuple[BasePlayer, BasePlayer]) -> Iterator[PlayedGame]:
         games = self.games
-        player, opponent = (partial(self._choose, each) for each in players)
+        player, opponent = (partial(self._choose, seat, each) for seat, each in enumerate(players))
         try:
             for _ in play_out(games, player, opponent, self.settings.max_moves):
                 yield from self._report(~games.live)
@@ -244,11 +284,14 @@ class _Batch:
             raise
         yield from self._report(~games.live)
 
-    def _choose(self, player: BasePlayer, games: Games, mask: Tensor) -> Tensor:
+    def _choose(self, seat: int, player: BasePlayer, games: Games, mask: Tensor) -> Tensor:
         moves, tried = player.choose(games, mask)
         for row, replies in tried.items():
-            if replies[-1].error or all(each.unanswered for each in replies):
-                self._causes[row] = replies[-1].unanswered or _ABORTED
+            self._tallies[row][seat] = Tally.total([self._tallies[row][seat], Tally.of(replies)])
+            if replies[-1].error:
+                self._aborted.add(row)
+            elif all(each.unanswered for each in replies):
+                self._unanswered[row] = replies[-1]
         if self.rewards and (own := mask & (games.state.turn == games.side) & (moves != NO_MOVE)).any():
             for name, values in judge_moves(self.settings.terms, games.as_starts().where(own), moves[own]).items():
                 self.rewards[name][own] += values
@@ -266,8 +309,8 @@ class _Batch:
         for row, record in zip(rows, games.records(rows), strict=True):
             side = int(games.side[row])
             sign = 1 - 2 * side
-            ending = self._causes.get(row) or endings[row] or _STOPPED
-            result = None if row in self._causes or ending in (_STOPPED, "truncated") else results[row]
+            ending = _ABORTED if row in self._aborted else endings[row] or _STOPPED
+            result = None if ending in (_ABORTED, _STOPPED, "truncated") else results[row]
             adjudicated = self.rated and ending == "truncated"
             tags = {"Event": f"llmenv {'rate' if self.rated else 'eval'}", "Round": str(self.numbers[row] + 1)}
             tags["Termination"] = "adjudicated" if adjudicated else ending
@@ -283,5 +326,7 @@ class _Batch:
                 ending=ending,
                 material=sign * material[row],
                 rewards={name: float(sums[row]) for name, sums in self.rewards.items()},
+                tallies=(self._tallies[row][0], self._tallies[row][1]),
+                unanswered=self._unanswered.get(row),
                 export=partial(rules.export, record, _adjudicate(material[row]) if adjudicated else result, tags),
             )

@@ -12,33 +12,40 @@ import torch
 
 from llmenv.common.files.writing import LineWriter
 from llmenv.common.statistics import Rate
+from llmenv.evaluation.matches import Tally
 from llmenv.evaluation.progress import progress_bar
 from llmenv.evaluation.run import Run
 from llmenv.games import noise
 from llmenv.games.game import Game
 from llmenv.games.games import Games
-from llmenv.games.player import BasePlayer
+from llmenv.games.player import BasePlayer, Reply
 from llmenv.games.puzzle import Puzzle
 from llmenv.games.record import Record
 from llmenv.games.starts import Starts
 
 _BAND = 400
-_MEASURED = ("solved", "wrong", "illegal")
+_FAILED = "failed request"
 
 
 class Tried(NamedTuple):
     puzzle: Puzzle
     outcome: str
-    """`solved`, `wrong` or `illegal`."""
+    """`solved`, `wrong`, `illegal`, `cut off` or `refused`."""
 
 
 @dataclass(frozen=True)
 class Puzzles:
     tried: list[Tried] = field(repr=False)
     failed_requests: int = 0
-    """Puzzles that a failed request stopped. They are in no measure."""
-    unanswered: int = 0
-    """Puzzles in which a reply was cut off or refused. Neither are they."""
+    """Puzzles that a failed request stopped."""
+    missing: int = 0
+    """Those, and the ones that a stop left without an end. They give the rates bounds."""
+    tally: Tally = field(default_factory=Tally)
+
+    @property
+    def unanswered(self) -> int:
+        """Puzzles that failed by a reply that was cut off or refused."""
+        return self.tally.cut_off + self.tally.refused
 
     @property
     def solved(self) -> int:
@@ -49,7 +56,7 @@ class Puzzles:
         return len(self.tried)
 
     def share(self, outcome: str) -> Rate:
-        return Rate(sum(each.outcome == outcome for each in self.tried), self.total)
+        return Rate(sum(each.outcome == outcome for each in self.tried), self.total, missing=self.missing)
 
     @property
     def by_rating(self) -> dict[str, Rate]:
@@ -69,7 +76,9 @@ class Puzzles:
             "rate": self.share("solved").to_dict(),
             "illegal": self.share("illegal").to_dict(),
             "failed_requests": self.failed_requests,
+            "missing": self.missing,
             "unanswered": self.unanswered,
+            **self.tally._asdict(),
             "by_rating": {band: rate.to_dict() for band, rate in self.by_rating.items()},
             "by_theme": {theme: rate.to_dict() for theme, rate in self.by_theme.items()},
         }
@@ -82,26 +91,27 @@ class Puzzles:
 
 def solve_puzzles(player: BasePlayer, game: Game, puzzles: Sequence[Puzzle], run: Run) -> Puzzles:
     outcomes = {}
+    tally = Tally()
     with (
         run.guarded(),
         player.configured(attempts=1),
         closing(LineWriter(run.folder.file("puzzles.jsonl"))) as file,
         progress_bar("Puzzles", len(puzzles), run.settings.progress) as bar,
     ):
-        for number, outcome in _attempt(player, game, puzzles, run.batch, run.settings.seed):
+        for number, outcome, reply in _attempt(player, game, puzzles, run.batch, run.settings.seed):
             outcomes[number] = outcome
+            tally = Tally.total([tally, Tally.of([reply])])
             position = puzzles[number].position._asdict()
             file.write(json.dumps({"number": number, **position, "rating": puzzles[number].rating, "outcome": outcome}))
             bar.advance()
-    counts = Counter(outcomes.values())
-    tried = [Tried(puzzles[n], outcome) for n, outcome in sorted(outcomes.items()) if outcome in _MEASURED]
-    return Puzzles(tried, counts["failed request"], counts["cut off"] + counts["refused"])
+    tried = [Tried(puzzles[n], outcome) for n, outcome in sorted(outcomes.items()) if outcome != _FAILED]
+    return Puzzles(tried, len(outcomes) - len(tried), len(puzzles) - len(tried), tally)
 
 
 def _attempt(
     player: BasePlayer, game: Game, puzzles: Sequence[Puzzle], batch: int, seed: int
-) -> Iterator[tuple[int, str]]:
-    """Each puzzle's number and outcome, as it ends. Those that are begun come before the others."""
+) -> Iterator[tuple[int, str, Reply]]:
+    """Each puzzle's number, outcome and last reply, as it ends. Those that are begun come before the others."""
     words = game.notation(game.plain).words
     seeds = noise.stream_keys(seed, 2, len(puzzles))
     waiting = {number: puzzle.position for number, puzzle in enumerate(puzzles)}
@@ -113,7 +123,7 @@ def _attempt(
             number = numbers[row]
             if not reply.played:
                 del waiting[number]
-                yield number, "failed request" if reply.error else reply.unanswered or "illegal"
+                yield number, _FAILED if reply.error else reply.unanswered or "illegal", reply
                 continue
             after = game.play(starts.state.take(torch.tensor([row])), torch.tensor([reply.played]))
             step = puzzles[number].follow(waiting[number], words[reply.played], bool(game.results(after) < 0))
@@ -121,4 +131,4 @@ def _attempt(
                 waiting[number] = step
             else:
                 del waiting[number]
-                yield number, "solved" if step else "wrong"
+                yield number, "solved" if step else "wrong", reply

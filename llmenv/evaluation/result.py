@@ -11,7 +11,7 @@ from llmenv.common.files.writing import write_whole
 from llmenv.common.quoting import printable
 from llmenv.evaluation import page, summary, terminal
 from llmenv.evaluation.journal import Usage
-from llmenv.evaluation.matches import DECISIVE_LEAD, Match
+from llmenv.evaluation.matches import DECISIVE_LEAD, Match, Tally
 from llmenv.evaluation.puzzles import Puzzles
 from llmenv.evaluation.summary import Row, Section, Summary
 from llmenv.evaluation.validity import Validity
@@ -37,6 +37,11 @@ class Evaluation:
     stopped: str | None = None
     """Why it ended early, if it did. The measures are then of what was finished."""
 
+    @property
+    def incomplete(self) -> bool:
+        """Whether a stop or a failed request left something unmeasured. The measures then have `bounds`."""
+        return bool(self.stopped) or any(row.bounds for row in self.rows())
+
     def to_dict(self) -> dict[str, Any]:
         """What `llmenv eval --json` prints."""
         parts = {"validity": self.validity, "games": self.games, "puzzles": self.puzzles}
@@ -48,6 +53,7 @@ class Evaluation:
             **{name: part.to_dict() for name, part in parts.items() if part},
             "usage": self.usage.to_dict() | ({"opponent": self.opponent_usage.to_dict()} if self.games else {}),
             "stopped": self.stopped,
+            "incomplete": self.incomplete,
             "skipped": skipped | {"finished_positions": self.finished_positions},
         }
 
@@ -65,32 +71,35 @@ class Evaluation:
 
     def caption(self) -> str:
         """The game and the setup, on one line."""
-        shown = {name: value for name, value in self.setup.items() if name != "template" and value is not False}
-        words = [name.replace("_", " ") + ("" if value is True else f" {value}") for name, value in shown.items()]
-        return printable(" · ".join([self.game.name, *words]))
+        caption = f"{printable(self.game.name)} · {summary.describe_setup(self.setup)}"
+        opponent = self.setup.get("opponent")
+        return f"{caption} · opponent: {summary.describe_setup(opponent)}" if opponent else caption
 
     def notes(self) -> list[str]:
-        """What was left out of the measures, and what they cost."""
-        counts = {
-            "Failed requests, left out of the rates": self.validity and self.validity.failed_requests,
-            "Replies cut off by the token limit, left out of the rates": self.validity and self.validity.cut_off,
-            "Refusals, left out of the rates": self.validity and self.validity.refused,
-            "Games without an answer (cut off or refused), left out": self.games and self.games.unanswered,
-            "Puzzles without an answer (cut off or refused), left out": self.puzzles and self.puzzles.unanswered,
-            f"Truncated games, which Elo counts as won with a lead of {DECISIVE_LEAD} and else as drawn": (
-                self.games and self.games.outcomes["truncated"].successes
-            ),
-            "Games stopped by a failed request, left out": self.games and self.games.aborted,
-            "Puzzles stopped by a failed request, left out": self.puzzles and self.puzzles.failed_requests,
-            "Positions left out because the game is over": self.finished_positions,
-        }
+        """What is missing from the measures, which replies gave no answer, and what they cost."""
+        counts = {}
+        if validity := self.validity:
+            counts["Failed requests for validity"] = validity.failed_requests
+            counts["First tries that are missing"] = validity.missing
+            counts |= summary.tally_counts(Tally(validity.cut_off, validity.refused), "First tries")
+            counts |= summary.tally_counts(Tally(validity.retries_cut_off, validity.retries_refused), "Retries")
+        if games := self.games:
+            counts |= summary.missing_games([games])
+            counts |= summary.tally_counts(games.tallies[0], "Replies in games")
+            counts |= summary.tally_counts(games.tallies[1], "The opponent's replies")
+            counts["Forfeits in which every try was cut off or refused"] = games.unanswered
+            truncated = f"Truncated games, which Elo counts as won with a lead of {DECISIVE_LEAD} and else as drawn"
+            counts[truncated] = games.outcomes["truncated"].successes
+        if puzzles := self.puzzles:
+            counts["Puzzles stopped by a failed request"] = puzzles.failed_requests
+            counts["Puzzles left unfinished by the stop"] = puzzles.missing - puzzles.failed_requests
+            counts |= summary.tally_counts(puzzles.tally, "Replies in puzzles")
+        counts["Positions left out because the game is over"] = self.finished_positions
         skipped = [printable(line) for line in self.skipped.summary().splitlines()]
-        stopped = [printable(f"Stopped early, so only what was finished is counted: {self.stopped}")] * bool(
-            self.stopped
-        )
+        stopped = [printable(f"Stopped early: {self.stopped}")] if self.stopped else []
         usages = {"Used": self.usage, "The opponent used": self.opponent_usage}
         used = [f"{who}: {usage}" for who, usage in usages.items() if usage.prompt_tokens or usage.moves]
-        return stopped + [f"{what}: {count:,}" for what, count in counts.items() if count] + skipped + used
+        return stopped + summary.bounds_notes(self.rows()) + summary.count_notes(counts) + skipped + used
 
     def summary(self) -> Summary:
         return Summary(self.player, self.caption(), self.sections(), self.notes())

@@ -1,10 +1,11 @@
 """The measures as labelled rows, for the terminal, the page and comparisons alike."""
 
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from llmenv.common.quoting import printable
 from llmenv.common.statistics import Estimate, Rate
-from llmenv.evaluation.matches import Match
+from llmenv.evaluation.matches import Match, Tally
 from llmenv.evaluation.puzzles import Puzzles
 from llmenv.evaluation.validity import Validity
 
@@ -35,6 +36,15 @@ class Row(NamedTuple):
         if self.measure.value is None or self.measure.interval is None:
             return ""
         return " to ".join(format(end, self.spec) for end in self.measure.interval)
+
+    @property
+    def bounds(self) -> str:
+        return " to ".join(format(end, self.spec) for end in self.measure.bounds or ())
+
+    @property
+    def uncertainty(self) -> str:
+        """The interval, and the bounds if the measure is incomplete."""
+        return "; ".join(filter(None, [self.interval, self.bounds and f"incomplete: {self.bounds}"]))
 
     @property
     def total(self) -> str:
@@ -97,12 +107,46 @@ def puzzle_sections(puzzles: Puzzles) -> list[Section]:
         Row("Puzzles solved", puzzles.share("solved"), headline=True),
         Row("Failed by a wrong move", puzzles.share("wrong")),
         Row("Failed by an illegal move", puzzles.share("illegal")),
+        *([Row("Failed by a reply cut off", puzzles.share("cut off"))] if puzzles.tally.cut_off else []),
+        *([Row("Failed by a refusal", puzzles.share("refused"))] if puzzles.tally.refused else []),
     ]
     return [
         Section("Puzzles", rows, f"{puzzles.solved:,} of {puzzles.total:,} solved"),
         *_breakdown("Solved by rating", puzzles.by_rating),
         *_breakdown("Solved by theme", dict(list(puzzles.by_theme.items())[:_MOST_THEMES])),
     ]
+
+
+def describe_setup(setup: Mapping[str, Any]) -> str:
+    """Each setting on one line, but for a prompt's text and another player's settings."""
+    shown = {name: value for name, value in setup.items() if not isinstance(value, dict)}
+    shown |= {name: "on" if value else "off" for name, value in shown.items() if isinstance(value, bool)}
+    return printable(" · ".join(f"{name.replace('_', ' ')} {value}" for name, value in shown.items()))
+
+
+def tally_counts(tally: Tally, whose: str) -> dict[str, int]:
+    """Each count by its label."""
+    return {
+        f"{whose} cut off by the token limit": tally.cut_off,
+        f"{whose} refused": tally.refused,
+        f"{whose} that an older llmenv rejected, perhaps for their spelling (a new run takes any)": tally.read_strictly,
+    }
+
+
+def missing_games(matches: Collection[Match]) -> dict[str, int]:
+    """Each count by its label."""
+    aborted, missing = sum(match.aborted for match in matches), sum(match.missing for match in matches)
+    return {"Games stopped by a failed request": aborted, "Games left unfinished by the stop": missing - aborted}
+
+
+def count_notes(counts: Mapping[str, int]) -> list[str]:
+    return [f"{label}: {count:,}" for label, count in counts.items() if count]
+
+
+def bounds_notes(rows: Iterable[Row]) -> list[str]:
+    """What each incomplete measure could have been."""
+    notes = [f"  {row.label}: {row.bounds}" for row in rows if row.bounds]
+    return ["Incomplete. If all that is missing had gone one way or the other:", *notes] if notes else []
 
 
 def _breakdown(title: str, rates: dict[str, Rate]) -> list[Section]:

@@ -28,7 +28,9 @@ def comparison_table(headings: list[str], rows: list[tuple[str, list[Row | None]
     columns = (Column(Text(heading), justify="right", overflow="fold") for heading in headings)
     table = Table("Measure (95% interval)", *columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for label, cells in rows:
-        texts = ("" if row is None else row.value + (f" ({row.interval})" if row.interval else "") for row in cells)
+        texts = (
+            "" if row is None else row.value + (f" ({row.uncertainty})" if row.uncertainty else "") for row in cells
+        )
         table.add_row(Text(label), *map(Text, texts))
     return table
 

@@ -14,7 +14,7 @@ import torch
 from llmenv.common.errors import RunError
 from llmenv.common.files.writing import LineWriter
 from llmenv.common.statistics import Estimate, Rate, mean
-from llmenv.evaluation.answers import Answer, collect_answers
+from llmenv.evaluation.answers import Answer, collect_answers, distinct_samples
 from llmenv.evaluation.progress import progress_bar
 from llmenv.evaluation.run import Run
 from llmenv.games.player import BasePlayer
@@ -30,12 +30,12 @@ class Validity:
     """First tries in a set of positions. Intervals allow for the likeness of one position's samples."""
 
     answers: list[Answer] = field(repr=False)
-    """By position. Failed requests and replies that were cut off or refused are not among them."""
+    """By position. Replies that were cut off or refused are among them, and failed requests are not."""
     samples: int
     attempts: int
     failed_requests: int = 0
-    cut_off: int = 0
-    refused: int = 0
+    missing: int = 0
+    """First tries that were due, but whose request failed or was never made."""
     legal_mass: Estimate | None = None
     centipawn_loss: Estimate | None = None
     """Of the legal first tries."""
@@ -43,31 +43,47 @@ class Validity:
     """Likewise."""
 
     @classmethod
-    def of(cls, answers: Mapping[int, Answer], samples: int, attempts: int) -> "Validity":
+    def of(cls, answers: Mapping[int, Answer], positions: int, samples: int, attempts: int) -> "Validity":
         """From what `collect_answers` gave last for each number."""
-        given = [each for _, each in sorted(answers.items()) if not (each.error or each.unanswered)]
+        given = [each for _, each in sorted(answers.items()) if not each.error]
         failed = sum(bool(each.error or each.retry_failed) for each in answers.values())
-        causes = Counter(each.unanswered for each in answers.values())
-        return cls(given, samples, attempts, failed, causes["cut off"], causes["refused"])
+        return cls(given, samples, attempts, failed, positions * samples - len(given))
+
+    @property
+    def cut_off(self) -> int:
+        """First tries that the token limit ended before their answer."""
+        return sum(each.unanswered == "cut off" for each in self.answers)
+
+    @property
+    def refused(self) -> int:
+        return sum(each.unanswered == "refused" for each in self.answers)
+
+    @property
+    def retries_cut_off(self) -> int:
+        return sum(each.retries_unanswered.count("cut off") for each in self.answers)
+
+    @property
+    def retries_refused(self) -> int:
+        return sum(each.retries_unanswered.count("refused") for each in self.answers)
 
     @property
     def legal_rate(self) -> float | None:
-        """The share of first tries that the env accepts, or None if none was answered."""
+        """The share of first tries that the env accepts, or None if no reply came."""
         return self.first_try.value
 
     @cached_property
     def first_try(self) -> Rate:
-        return _rate(self.answers, _accepted)
+        return self._overall(self.answers, _accepted)
 
     @cached_property
     def after_retries(self) -> Rate:
-        return _rate((each for each in self.answers if each.settled), lambda each: each.attempts is not None)
+        return self._overall([each for each in self.answers if each.settled], lambda each: each.attempts is not None)
 
     @cached_property
     def readable(self) -> Rate | None:
         """First tries in which `llmenv check` finds a legal move, in any spelling."""
         judged = self.answers and self.answers[0].readable is not None
-        return _rate(self.answers, lambda each: bool(each.readable)) if judged else None
+        return self._overall(self.answers, lambda each: bool(each.readable)) if judged else None
 
     @cached_property
     def positions(self) -> int:
@@ -118,11 +134,12 @@ class Validity:
 
     def to_dict(self) -> dict[str, Any]:
         measures = ("first_try", "after_retries", "readable", "legal_mass", "centipawn_loss")
-        counts = ("positions", "samples", "attempts", "failed_requests", "cut_off", "refused")
+        counts = ("positions", "samples", "attempts", "failed_requests", "missing")
+        unanswered = ("cut_off", "refused", "retries_cut_off", "retries_refused")
         splits = ("by_ply", "by_piece", "reasons", "rewards")
         return {
             "legal_rate": self.legal_rate,
-            **{name: getattr(self, name) for name in counts},
+            **{name: getattr(self, name) for name in (*counts, *unanswered)},
             **{name: (measure := getattr(self, name)) and measure.to_dict() for name in measures},
             "variety": {
                 "distinct_per_position": self.distinct_per_position.to_dict(),
@@ -132,6 +149,10 @@ class Validity:
             },
             **{name: {key: rate.to_dict() for key, rate in getattr(self, name).items()} for name in splits},
         }
+
+    def _overall(self, known: list[Answer], counts: Callable[[Answer], bool]) -> Rate:
+        """A rate over all first tries that were due, of which only the `known` can be judged."""
+        return replace(_rate(known, counts), missing=self.missing + len(self.answers) - len(known))
 
     def _failing(self, reason: str) -> Rate:
         return _rate(self.answers, lambda each: each.reason == reason)
@@ -143,11 +164,12 @@ def measure_validity(player: BasePlayer, starts: Starts, samples: int, run: Run)
     unsaved: list[Answer] = []  # Failures alone must not replace an older file.
     answered = False
     attempts = player.tries
+    asked = distinct_samples(player, samples)
     with (
         run.guarded(),
         player.configured(legal_only=False, attempts=attempts, strict=True),
         closing(LineWriter(settings.save_answers, run.folder.file("answers.jsonl"))) as file,
-        progress_bar("Validity", len(starts) * samples, settings.progress) as bar,
+        progress_bar("Validity", len(starts) * asked, settings.progress) as bar,
     ):
         for number, answer in collect_answers(player, starts, samples, run.batch, settings.seed):
             if number not in answers:
@@ -159,7 +181,7 @@ def measure_validity(player: BasePlayer, starts: Starts, samples: int, run: Run)
                 file.write(json.dumps(unsaved.pop(0).to_dict()))
         if not answered:
             raise RunError(f"every request failed: {unsaved[0].error}")
-    validity = Validity.of(answers, samples, attempts)
+    validity = Validity.of(answers, len(starts), asked, attempts)
     if run.failure is None:
         with run.guarded():
             validity = replace(validity, rewards=_rewards(settings.terms, starts, validity.answers))

@@ -16,7 +16,6 @@ from llmenv.evaluation.evaluating import check_prices, name_of, seat
 from llmenv.evaluation.folder import Folder, open_folder
 from llmenv.evaluation.inputs import find_openings
 from llmenv.evaluation.journal import Account
-from llmenv.evaluation.matches import Match
 from llmenv.evaluation.outputs import check_outputs
 from llmenv.evaluation.rating.result import Anchor, Ratings
 from llmenv.evaluation.rating.tournament import LADDER, Tournament
@@ -106,11 +105,10 @@ def _play(folder: Folder) -> tuple[Ratings, Run]:
             tournament.play(names, reach=len(LADDER) if anchor else 0)
         setups = {name: seats[name].setup() for name in names}
 
-    matches = {pairing: Match.of(games, pairing[1], settings.max_moves) for pairing, games in tournament.games.items()}
     setup = {"game": game.name, "games": settings.games, "max_moves": settings.max_moves, "seed": settings.seed}
     setup |= {"openings": os.fspath(settings.openings or "four random plies"), "players": setups}
     usage = {name: account.usage for name, account in accounts.items() if name in names}
-    return Ratings(names, matches, anchor, setup, usage, run.stopped), run
+    return Ratings(names, tournament.matches(), anchor, setup, usage, run.stopped), run
 
 
 def _engine_levels(game: Game, command: str | None) -> tuple[list[str], Anchor | None]:

@@ -19,12 +19,36 @@ def fit(results: Results, players: int, *, resamples: int = 1000, seed: int = 0)
     points = np.zeros((1 + resamples, len(results), 2))
     for column, pairs in enumerate(results.values()):
         # Openings that went alike are interchangeable, and the sum of their weights has a gamma distribution.
-        kinds, counts = np.unique([(sum(pair), len(pair) - sum(pair)) for pair in pairs], axis=0, return_counts=True)
+        kinds, counts = np.unique([_points([pair]) for pair in pairs], axis=0, return_counts=True)
         points[0, column] = counts @ kinds + _PRIOR
         points[1:, column] = rng.gamma(counts, size=(resamples, len(counts))) @ kinds
         points[1:, column] += rng.gamma(2 * _PRIOR, size=(resamples, 2)) + 1e-3
     ratings = np.stack([_solve(list(results), each, players) for each in points])
     return ratings[0], ratings[1:]
+
+
+def extremes(results: Results, missing: Mapping[tuple[int, int], int], players: int, own: int, base: int) -> np.ndarray:
+    """[2] The rating of `own` above `base` if all `missing` games, by pairing, had gone against it, and for it."""
+    pairings = list({**results, **missing})
+    known = np.array([_points(results.get(pairing, ())) for pairing in pairings]) + _PRIOR
+    counts = np.array([missing.get(pairing, 0) for pairing in pairings])
+
+    def rating(shares: np.ndarray) -> float:
+        """`shares` [pairings] of the missing games go to the first player."""
+        found = _solve(pairings, known + np.stack([shares * counts, (1 - shares) * counts], 1), players)
+        return found[own] - found[base]
+
+    # A game between two others moves the rating too, so each pairing is tried for the result that raises it.
+    even = rating(np.full(len(pairings), 0.5))
+    raising = np.array(
+        [bool(n) and rating(0.5 + one / 2) > even for n, one in zip(counts, np.eye(len(counts)), strict=True)]
+    )
+    return np.sort([rating(1.0 - raising), rating(1.0 * raising)])
+
+
+def _points(pairs: Sequence[Sequence[float]]) -> tuple[float, float]:
+    won = sum(map(sum, pairs))
+    return won, sum(map(len, pairs)) - won
 
 
 def _solve(pairings: list[tuple[int, int]], points: np.ndarray, players: int) -> np.ndarray:

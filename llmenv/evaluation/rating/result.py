@@ -16,13 +16,16 @@ from llmenv.common.files.text import FilePath
 from llmenv.common.files.writing import naming, write_whole
 from llmenv.common.quoting import printable
 from llmenv.common.statistics import Estimate
-from llmenv.evaluation import page, terminal
+from llmenv.evaluation import page, summary, terminal
 from llmenv.evaluation.journal import Usage
-from llmenv.evaluation.matches import DECISIVE_LEAD, Match
+from llmenv.evaluation.matches import DECISIVE_LEAD, Match, Tally
 from llmenv.evaluation.plots import rating_chart
-from llmenv.evaluation.rating.fit import fit
+from llmenv.evaluation.rating.fit import extremes, fit
+from llmenv.evaluation.summary import Row
 
+_FORFEITS = ("forfeit_losses", "forfeit_wins")  # The outcome when the first player forfeits, and the second.
 _COLUMNS = 7  # Of the cross-table in one block, so that no score is split in a terminal 80 wide.
+_NEGLIGIBLE = 0.01  # In Elo. Missing games that cannot move a rating still change the fit's rounding.
 
 
 class Anchor(NamedTuple):
@@ -40,13 +43,18 @@ class Rating(NamedTuple):
     engine_elo: Estimate | None
     ladder: bool
     """Whether it is only a rung, and was not asked for."""
+    forfeits: int
+    """The games that it lost by giving no legal move."""
+    tally: Tally
 
     def to_dict(self) -> dict[str, Any]:
         interval = self.elo.to_dict()["interval"]
         found = {"player": self.player, "elo": self.elo.value, "interval": interval, "games": self.elo.total}
         if self.engine_elo is not None:
             found |= {"engine_elo": self.engine_elo.value, "engine_interval": self.engine_elo.to_dict()["interval"]}
-        return found | {"ladder": self.ladder}
+        estimates = {"bounds": self.elo, "engine_bounds": self.engine_elo}
+        found |= {name: [*each.bounds] for name, each in estimates.items() if each and each.bounds}
+        return found | {"ladder": self.ladder, "forfeits": self.forfeits, **self.tally._asdict()}
 
 
 @dataclass(frozen=True, repr=False)
@@ -70,6 +78,11 @@ class Ratings:
             linked += [other for pairing in played if name in pairing for other in pairing if other not in linked]
         results = {(linked.index(a), linked.index(b)): match.pairs for (a, b), match in played.items() if a in linked}
         best, resampled = fit(results, len(linked), seed=0) if results else (np.zeros(1), np.zeros((1, 1)))
+        missing = {
+            (linked.index(a), linked.index(b)): match.missing
+            for (a, b), match in self.matches.items()
+            if match.missing and a in linked and b in linked
+        }
 
         def estimate(name: str, base: str, offset: int) -> Estimate:
             games = sum(len(match.played) for pairing, match in played.items() if name in pairing)
@@ -77,7 +90,9 @@ class Ratings:
                 return Estimate(None, games)
             own, other = linked.index(name), linked.index(base)
             low, high = np.quantile(resampled[:, own] - resampled[:, other], [0.025, 0.975]) + offset
-            return Estimate(float(best[own] - best[other]) + offset, games, (float(low), float(high)))
+            ends = extremes(results, missing, len(linked), own, other) + offset if missing and own != other else None
+            bounds = None if ends is None or np.ptp(ends) < _NEGLIGIBLE else (float(ends[0]), float(ends[1]))
+            return Estimate(float(best[own] - best[other]) + offset, games, (float(low), float(high)), bounds)
 
         anchor = self.anchor
         ratings = [
@@ -86,10 +101,17 @@ class Ratings:
                 elo=estimate(name, "random", 0),
                 engine_elo=estimate(name, anchor.player, anchor.elo) if anchor else None,
                 ladder=name not in self.players,
+                forfeits=sum(match.outcomes[_FORFEITS[seat]].successes for match, seat in self._seats(name)),
+                tally=Tally.total(match.tallies[seat] for match, seat in self._seats(name)),
             )
             for name in dict.fromkeys([*self.players, *linked])
         ]
         return sorted(ratings, key=lambda each: np.inf if each.elo.value is None else -each.elo.value)
+
+    @property
+    def incomplete(self) -> bool:
+        """Whether a stop or a failed request left games without an end. The ratings that they bear on have `bounds`."""
+        return bool(self.stopped) or any(match.missing for match in self.matches.values())
 
     def __getitem__(self, player: str) -> Rating:
         return {rating.player: rating for rating in self.ratings}[player]
@@ -102,12 +124,14 @@ class Ratings:
             "anchor": self.anchor and self.anchor._asdict(),
             "pairings": [
                 {"player": player, "opponent": opponent, "games": len(match.played), "points": _points(match)}
-                | {"adjudicated": match.adjudicated, "aborted": match.aborted, "unanswered": match.unanswered}
+                | {outcome: match.outcomes[outcome].successes for outcome in _FORFEITS}
+                | {"adjudicated": match.adjudicated, **match.counts()}
                 for (player, opponent), match in self.matches.items()
             ],
             "usage": {name: usage.to_dict() for name, usage in self.usage.items()},
             "setup": self.setup,
             "stopped": self.stopped,
+            "incomplete": self.incomplete,
         }
 
     def save_report(self, path: FilePath) -> None:
@@ -122,10 +146,10 @@ class Ratings:
     def table(self) -> list[list[str]]:
         """The headings, and a row for each rating."""
         engine = [f"{self.anchor.engine} scale", "95% interval"] if self.anchor else []
-        rows = [["", "Player", "Elo", "95% interval", *engine, "Games"]]
+        rows = [["", "Player", "Elo", "95% interval", *engine, "Games", "Forfeits"]]
         for number, each in enumerate(self.ratings, 1):
             cells = [*_cells(each.elo), *(_cells(each.engine_elo) if each.engine_elo else [])]
-            rows.append([str(number), each.player, *cells, f"{each.elo.total:,}"])
+            rows.append([str(number), each.player, *cells, f"{each.elo.total:,}", f"{each.forfeits:,}"])
         return rows
 
     def cross_table(self) -> list[list[str]]:
@@ -139,24 +163,31 @@ class Ratings:
         rows = [[str(number), *(cells.get((a, b), "") for b in names)] for number, a in enumerate(names, 1)]
         return [["", *(row[0] for row in rows)], *rows]
 
+    def caption(self) -> str:
+        text = "{game} · {games} games a pairing · openings: {openings} · seed {seed}"
+        return printable(text.format_map(self.setup))
+
     def notes(self) -> list[str]:
         matches = self.matches.values()
         cut = sum(sum(match.adjudicated.values()) for match in matches)
-        notes = [f"Stopped early, so only finished games count: {self.stopped}"] * bool(self.stopped)
+        notes = [f"Stopped early: {self.stopped}"] if self.stopped else []
+        notes += summary.bounds_notes(Row(each.player, each.elo, "z.0f") for each in self.ratings)
+        notes += summary.count_notes(summary.missing_games(matches))
         notes.append(
             f"random is 0. Of {sum(len(match.played) for match in matches):,} games, {cut:,} were cut at "
             f"{self.setup['max_moves']} moves and adjudicated: a lead of {DECISIVE_LEAD} pawns wins, and less draws."
         )
         if self.anchor:
             notes.append(f"The engine's scale is anchored at {self.anchor.elo} for {self.anchor.player}.")
-        if lost := sum(match.aborted + match.unanswered for match in matches):
-            notes.append(f"Games left out after a failed request, a refusal or a reply that was cut off: {lost:,}")
+        notes += [f"{name}: {summary.describe_setup(setup)}" for name, setup in self.setup["players"].items() if setup]
+        for each in self.ratings:
+            notes += summary.count_notes(summary.tally_counts(each.tally, f"Replies of {each.player}"))
         notes += [f"{name} used {usage}" for name, usage in self.usage.items() if usage.moves]
         return list(map(printable, notes))
 
     def __rich__(self) -> RenderableType:
         bold = [not rating.ladder for rating in self.ratings]
-        tables: list[RenderableType] = [_rich_table(self.table(), bold), Text()]
+        tables: list[RenderableType] = [Text(self.caption(), "dim"), Text(), _rich_table(self.table(), bold), Text()]
         cross = self.cross_table()
         for first in range(1, len(cross), _COLUMNS):
             tables += [_rich_table([[row[0], *row[first : first + _COLUMNS]] for row in cross], bold), Text()]
@@ -167,6 +198,10 @@ class Ratings:
 
     def _repr_html_(self) -> str:
         return self._page(whole=False)
+
+    def _seats(self, name: str) -> list[tuple[Match, int]]:
+        """Each match of a player, with 0 where it is the first player and 1 where it is the second."""
+        return [(match, pairing.index(name)) for pairing, match in self.matches.items() if name in pairing]
 
     def _chart(self, kind: str) -> bytes:
         rungs = {each.player: each.elo.value or 0 for each in self.ratings if each.ladder}

@@ -9,7 +9,7 @@ from statistics import fmean
 from llmenv.common.files.skips import Skips
 from llmenv.common.files.writing import LineWriter
 from llmenv.evaluation.inputs import find_openings
-from llmenv.evaluation.matches import PlayedGame, play_games
+from llmenv.evaluation.matches import Match, PlayedGame, play_games
 from llmenv.evaluation.progress import progress_bar
 from llmenv.evaluation.settings import Settings
 from llmenv.games.game import Game
@@ -39,7 +39,13 @@ class Tournament:
         self.file = file
         self.games: dict[tuple[str, str], list[PlayedGame]] = defaultdict(list)
         """By pairing, from its first player's side."""
+        self._due: dict[tuple[str, str], int] = {}
         self._matches = 0
+
+    def matches(self) -> dict[tuple[str, str], Match]:
+        """Each pairing that was begun, from its first player's side."""
+        max_moves = self.settings.max_moves
+        return {pair: Match.of(self.games[pair], due, pair[1], max_moves) for pair, due in self._due.items()}
 
     def play(self, names: Sequence[str], reach: int = 0) -> None:
         """Play all games. The ladder is linked up as far as the players get, and at least to rung `reach`."""
@@ -73,7 +79,13 @@ class Tournament:
         return met[-1] + self._score(name, self.ladder[met[-1]])
 
     def _score(self, name: str, rung: str) -> float:
-        return fmean([game.points for game in self.games[name, rung] if game.counts] or [0])
+        """The score that places a player on the ladder.
+
+        Where a journal's replies have no lenient reading, its pairings were chosen without the games that had no
+        answer. Counting those here would choose other pairings, and pay for them.
+        """
+        games = [game for game in self.games[name, rung] if not (game.unanswered and game.unanswered.lenient is None)]
+        return fmean([game.points for game in games if game.counts] or [0])
 
     def _meet(self, first: str, second: str, total: int) -> None:
         """Bring a pairing up to `total` games, on new openings."""
@@ -81,6 +93,7 @@ class Tournament:
         if first == second or (done := len(self.games[pairing])) >= total:
             return
         self._matches += 1
+        self._due[pairing] = total
         settings = replace(self.settings, games=total - done, seed=self.settings.seed * 100_003 + self._matches)
         players = (self.seat(pairing[0]), self.seat(pairing[1]))
         batch = settings.batch or min(player.batch for player in players)

@@ -1,7 +1,6 @@
 """How well a model plays from positions that it was not trained on, by the measures of `evaluate`."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 
@@ -45,11 +44,11 @@ class Validator:
         usual = self._first_tries(temperature=1.0)
         cool = self._first_tries(temperature=0.5)
         return {
-            "legal_rate": _legal_rate(usual),
+            "legal_rate": usual.legal_rate or 0.0,
             "variety": usual.distinct_per_position.value or 0.0,
             "distinct_moves": len(usual.moves),
             "move_entropy": usual.entropy,
-            "cool_legal_rate": _legal_rate(cool),
+            "cool_legal_rate": cool.legal_rate or 0.0,
             "cool_variety": cool.distinct_per_position.value or 0.0,
             **(self._games() if self.config.games else {}),
             **{name: measure() for name, measure in self.extra.items()},
@@ -59,16 +58,14 @@ class Validator:
         samples = self.config.samples
         with self.player.configured(temperature=temperature, legal_only=False, attempts=1, strict=True):
             answers = collect_answers(self.player, self._positions, samples, self.player.batch, 0, reviewed=False)
-            return Validity.of(dict(answers), samples, attempts=1)
+            return Validity.of(dict(answers), len(self._positions), samples, attempts=1)
 
     def _games(self) -> dict[str, float]:
         players = (self.player, self.opponent)
         names = ("model", self.config.opponent)
         with self.player.configured(legal_only=True):
             games = list(play_games(players, names, self._openings, self.player.batch, self._match))
-        # In training, a used-up budget forfeits like any other answer that is no move.
-        games = [replace(game, result=-1, ending="forfeit") if game.ending == "cut off" else game for game in games]
-        match = Match.of(games, names[1], self.config.moves)
+        match = Match.of(games, len(games), names[1], self.config.moves)
         if not match.played:
             raise RunError(f"every game against {self.opponent.name} was stopped by a failed request")
         self.sample_game = max(match.played, key=lambda game: game.result or 0).text
@@ -82,8 +79,3 @@ class Validator:
             "losses": share["losses"] + share["forfeit_losses"],
             "score": match.score.value or 0.0,
         }
-
-
-def _legal_rate(validity: Validity) -> float:
-    """Of all first tries, the ones that were cut off included: training pays for neither."""
-    return validity.first_try.successes / (validity.first_try.total + validity.cut_off)
