@@ -1,32 +1,19 @@
 """Lines of text from a file, whatever its compression, encoding and line ends."""
 
-import bz2
 import codecs
-import gzip
 import io
 import itertools
-import lzma
 import os
-import re
-import sys
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-import charset_normalizer
-import filetype
+import chardet
+from xopen import xopen
 
 from llmenv.common.errors import InputError
 from llmenv.common.quoting import printable
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 FilePath = str | os.PathLike[str]
 
@@ -36,25 +23,7 @@ TOO_LONG = f"the record is over the limit of {MAX_RECORD:,} characters"
 HEAD_LINES = 100
 """How far into a file its first record or header is looked for."""
 
-_CHUNK = 1 << 16
-_DECOMPRESSORS: dict[str | None, Callable[..., Any]] = {
-    "gz": gzip.open,
-    "bz2": bz2.open,
-    "xz": lzma.open,
-    "zst": partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31}),
-}
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # It starts with UTF-16's mark, so it goes first.
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-_NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or a spreadsheet; unpack it, or save it as CSV",
-    b"PAR1": "a Parquet file; save it as CSV or JSON Lines",
-    b"%PDF": "a PDF document",
-}
+_BLOCK = 1 << 16
 
 
 @dataclass
@@ -73,14 +42,10 @@ class Text:
 
 @contextmanager
 def open_text(path: FilePath) -> Iterator[Text]:
-    """Open a text file for one pass in constant memory. Compression is told by content, not by name."""
+    """Open a text file for one pass in constant memory."""
     name = printable(os.fspath(path))
-    try:
-        file = Path(path).expanduser().open("rb")
-    except OSError as error:
-        raise InputError(f"{name}: {(error.strerror or 'cannot be opened').lower()}") from None
-    with file:
-        lines = _split(_read(file, name))
+    with closing(_blocks(Path(path).expanduser(), name)) as blocks:
+        lines = _split(_decode(blocks, name))
         head, size = [], 0
         for line in itertools.islice(lines, HEAD_LINES):
             head.append(line)
@@ -92,53 +57,29 @@ def open_text(path: FilePath) -> Iterator[Text]:
         yield Text(name, head, lines)
 
 
-def _read(file: io.BufferedReader, name: str) -> Iterator[str]:
-    """The text in chunks."""
+def _blocks(path: Path, name: str) -> Generator[bytes, None, None]:
+    """The decompressed bytes, in blocks that end with a line where they can."""
     try:
-        decompress = _DECOMPRESSORS.get(filetype.guess_extension(file.peek()), lambda plain: plain)
-        stream = io.BufferedReader(decompress(file), _CHUNK)
-        encoding = _encoding(stream.peek())
-        _refuse_binary(stream.peek(), encoding, name)
-        with io.TextIOWrapper(stream, encoding, errors="llmenv.cp1252" if encoding == "utf-8" else "replace") as text:
-            yield from iter(partial(text.read, _CHUNK), "")
+        with xopen(path, "rb", threads=0) as file:
+            while block := file.read(_BLOCK) + file.readline(_BLOCK):
+                yield block
     except EOFError:
         raise InputError(f"{name}: the compressed data is cut short") from None
-    except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-        raise InputError(f"{name}: the file is damaged or unreadable ({error})") from None
+    except Exception as error:  # Each of xopen's decompressors has its own class of error.
+        cause = getattr(error, "strerror", None) or f"the file is damaged or unreadable ({error})"
+        raise InputError(f"{name}: {cause[0].lower()}{cause[1:]}") from None
 
 
-def _refuse_binary(sample: bytes, encoding: str, name: str) -> None:
-    for magic, kind in _NOT_TEXT.items():
-        if sample.startswith(magic):
-            raise InputError(f"{name}: this is {kind}")
-    start = sample[:4096].decode(encoding, "replace")
-    if len(re.findall(r"[\x00-\x08\x0e-\x19]", start)) > max(1, len(start) // 50):
-        raise InputError(f"{name}: this is a binary file, not text")
-
-
-def _encoding(sample: bytes) -> str:
-    """A detector alone garbles files whose only accents are in a few names, so it is asked about other scripts only."""
-    for mark, encoding in _MARKS.items():
-        if sample.startswith(mark):
-            return encoding
-    even, odd = sample[0::2].count(0), sample[1::2].count(0)
-    if abs(even - odd) > len(sample) / 4:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    if re.search("[\udc80-\udcff]{4}", sample.decode("utf-8", "surrogateescape")):
-        foreign = b"\n".join(line for line in sample.splitlines() if not line.isascii())
-        guess = charset_normalizer.from_bytes(foreign, cp_isolation=["cp1251", "cp932", "gb18030", "cp949"])
-        if best := guess.best():
-            return best.encoding
-    return "utf-8"
-
-
-def _read_as_cp1252(error: UnicodeError) -> tuple[str, int]:
-    """Files joined from many sources mix UTF-8 with Windows-1252, so the choice is made byte by byte."""
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("llmenv.cp1252", _read_as_cp1252)
+def _decode(blocks: Iterator[bytes], name: str) -> Iterator[str]:
+    """Text with `\\n` for line ends. A file may be ASCII for megabytes, so chardet is asked until it says more."""
+    encoding: str | None = "ascii"
+    for block in blocks:
+        if encoding == "ascii":
+            found = chardet.detect(block, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=False)
+            if (encoding := found["encoding"]) is None:
+                raise InputError(f"{name}: this is a binary file ({found['mime_type']}); save it as text, such as CSV")
+            decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("replace"), translate=True)
+        yield decoder.decode(block)
 
 
 def _split(chunks: Iterator[str]) -> Iterator[str]:
