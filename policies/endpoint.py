@@ -1,20 +1,16 @@
 """An OpenAI-compatible server, as a generator."""
 
-import asyncio
 import json
 import logging
-import os
+import math
 import re
 import time
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from difflib import get_close_matches
-from functools import cache
-from ipaddress import ip_address
-from typing import Any, Literal
-from urllib.parse import urlsplit
+from typing import Any, Literal, NamedTuple
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -22,14 +18,24 @@ from llmenv.common.errors import InputError, RunError
 from llmenv.common.options import Options, parse_options
 from llmenv.common.quoting import printable, quote
 from llmenv.games import noise
+from llmenv.policies.connection import Connection, NoResponse
 from llmenv.policies.generator import Completion, Request
+from llmenv.policies.responses import as_text, error_text, read_completion, read_usage
 
 Prompt = str | list[dict[str, str]]
 
+DEFAULT_MAX_TOKENS = 32_000
+ANSWER_TOKENS = 32
+_BASE_SECONDS, _TOKENS_A_SECOND = 120, 5  # The default timeout lets a slow server reach the token limit.
+_BYTES_A_TOKEN = 3  # For servers that report no usage.
 _HOPELESS = (401, 402, 403, 404)  # Statuses that every other request would get too.
 _MOST_FAILURES = 20  # In a row, before the server counts as gone.
-_REFUSALS = ("content_filter", "refusal", "safety")
-_SECRET = re.compile(r"(?:api_?)?key|token|password|secret|authorization", re.IGNORECASE)
+_UNKNOWN_FIELD = re.compile(r"unsupported param|not supported|unknown|unrecognized|unexpected|extra_forb", re.I)
+_TOO_LONG = re.compile(r"max\w*[_ ]?tokens|max_model_len|context.(?:length|size|window)|too large", re.I)
+_KEY_ADVICE = (
+    "Put the key in an environment variable and add key_env=NAME to the player. OPENAI_API_KEY goes only to OpenAI, "
+    "and to the server that OPENAI_BASE_URL names"
+)
 
 
 class EndpointOptions(Options, extra="allow"):
@@ -40,57 +46,58 @@ class EndpointOptions(Options, extra="allow"):
     key_env: str | None = None
     concurrency: PositiveInt = 8
     retries: NonNegativeInt = 3
-    timeout: PositiveFloat = 120.0
+    timeout: PositiveFloat | None = None
     max_tokens: PositiveInt | None = None
     omit: str = ""
     input_price: NonNegativeFloat | None = None
     output_price: NonNegativeFloat | None = None
 
 
+class Dialect(NamedTuple):
+    """The form of request that a server takes."""
+
+    max_tokens: int = DEFAULT_MAX_TOKENS
+    length_field: str = "max_tokens"
+    omitted: frozenset[str] = frozenset()
+
+
 class Endpoint:
     """A `Generator` on a server, from a text such as `http://localhost:8000/v1,model=NAME,concurrency=4`.
 
-    The key comes from the environment variable that `key_env` names, and is cut out of all that is returned.
+    Keys are cut out of all that is returned.
     """
 
     def __init__(self, text: str) -> None:
         address, self.options = parse_options(text, EndpointOptions)
         options = self.options
-        self.url, implied = _base_url(address)
-        self.api = options.api or implied
-        """`chat`, `completions`, or None until a format decides."""
-        self.max_tokens = options.max_tokens
         self.fields = {name: _field(name, value) for name, value in (options.model_extra or {}).items()}
         if (options.input_price is None) != (options.output_price is None):
             raise InputError("give both input_price and output_price, each for a million tokens")
+        field = "max_completion_tokens" if "max_completion_tokens" in self.fields else "max_tokens"
+        self.budget: int | None = self.fields.pop(field, options.max_tokens)
+        """The token limit that was asked for. Without one, the default is lowered until the server takes it."""
+        if not isinstance(self.budget, int | None):
+            raise InputError(f"{field} must be a whole number")
+        self._dialect = Dialect(length_field=field, omitted=frozenset(options.omit.split("+")))
+        self._settled = self._estimates = False
         self._failures = 0
-        self._length_field = "max_completion_tokens" if "max_completion_tokens" in self.fields else "max_tokens"
-        self._key = os.environ.get(options.key_env or "OPENAI_API_KEY", "").strip()
-        if options.key_env and not self._key:
-            raise InputError("key_env must name an environment variable that is set")
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise InputError("the endpoint's key holds characters that no key can have")
-        try:
-            import openai
-            from anyio.from_thread import start_blocking_portal
-        except ImportError:
-            raise InputError("an endpoint needs the openai package: install llmenv's `endpoint` extra") from None
-        if self._key and not options.key_env:
-            warn_of_stranger(urlsplit(self.url).hostname or "")
-        self._openai = openai
-        # The client insists on a key, even for a server that wants none.
-        self._client = openai.AsyncOpenAI(
-            base_url=self.url,
-            api_key=self._key or "none",
-            max_retries=options.retries,
-            timeout=options.timeout,
-            http_client=_bounded_client(options.timeout),
-        )
+        self._connection = Connection(address, options.key_env, options.retries)
+        self.url = self._connection.url
+        self.api = options.api or self._connection.api
+        """`chat`, `completions`, or None until a format decides."""
+        from anyio.from_thread import start_blocking_portal
+
         cleanup = ExitStack()
         self._portal = cleanup.enter_context(start_blocking_portal())
-        cleanup.callback(self._portal.call, self._client.close)
+        cleanup.callback(self._portal.call, self._connection.close)
         self.close = weakref.finalize(self, cleanup.close)
         self.model = self._portal.call(self._find_model, options.model)
+
+    @property
+    def max_tokens(self) -> int | None:
+        """The token limit of a request, or None if it is left to the server."""
+        dialect = self._dialect
+        return None if dialect.length_field in dialect.omitted else self.budget or dialect.max_tokens
 
     def generate(
         self, request: Request[Prompt], check: Callable[[], None] = lambda: None
@@ -130,125 +137,121 @@ class Endpoint:
             raise RunError(f"{_MOST_FAILURES} requests in a row to {self.url} failed: {completion.error}")
 
     async def _complete(self, prompt: Prompt, temperature: float, seed: int) -> Completion:
-        """The reply to one prompt, or the error that remains after the retries."""
-        field = self._length_field
-        chat = self.api == "chat"
-        body: dict[str, Any] = {"model": self.model, "temperature": temperature, "seed": seed, field: self.max_tokens}
-        body |= self.fields | {"messages" if chat else "prompt": prompt}
-        body = {name: value for name, value in body.items() if name not in self.options.omit.split("+")}
+        """The reply to one prompt, or the error that remains after the retries, with the tokens of every try."""
         start = time.monotonic()
+        responses: list[Any] = []
         try:
-            # The client's own method for /completions is deprecated, but servers of base models live by it.
-            response = await self._client.post(
-                "/chat/completions" if chat else "/completions", body=body, cast_to=object
-            )
-            return self._read(response)._replace(seconds=time.monotonic() - start)
-        except self._openai.OpenAIError as error:
-            status = getattr(error, "status_code", None)
-            if status == 400 and chat and field == "max_tokens" and "max_completion_tokens" in str(error):
-                self._length_field = "max_completion_tokens"  # Reasoning models take only this, many servers not.
-                return await self._complete(prompt, temperature, seed)
-            if getattr(error, "code", None) in _REFUSALS:
-                return Completion("", "refusal")
-            if status in _HOPELESS:
-                raise RunError(f"{self.url} refuses the request: {self._describe(error)}") from None
-            return Completion("", "error", error=self._describe(error))
-        except (AttributeError, IndexError, KeyError, TypeError, ValueError):  # The client does not validate bodies.
-            return Completion("", "error", error="the server's response holds no completion")
+            completion = await self._ask(prompt, temperature, seed, responses)
+        except NoResponse as error:
+            completion = Completion("", "error", error=printable(str(error)))
+        usage = [read_usage(body) for body in responses]
+        if not (completion.error or all(usage[-1])):
+            usage[-1] = self._estimate(usage[-1], prompt, completion)
+        return completion._replace(
+            text=self._connection.redact(completion.text),
+            reasoning=self._connection.redact(completion.reasoning),
+            prompt_tokens=sum(read for read, _ in usage),
+            completion_tokens=sum(written for _, written in usage),
+            seconds=None if completion.error else time.monotonic() - start,
+        )
 
-    def _read(self, response: Any) -> Completion:
-        usage = response.get("usage") or {}
-        counts: dict[str, Any] = {name: int(usage.get(name) or 0) for name in ("prompt_tokens", "completion_tokens")}
-        choice = {} if response.get("error") else response["choices"][0]
-        finish = str(choice.get("finish_reason")).lower()
-        if (error := response.get("error") or choice.get("error")) or finish == "error":
-            return Completion("", "error", error=self._describe(error or "the server reported an error"), **counts)
-        message = choice["message"] if self.api == "chat" else {"content": choice["text"]}
-        content = message.get("content") or ""
-        parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
-        refusal = message.get("refusal") or "".join(part.get("refusal") or "" for part in parts)
-        text = "".join(part["text"] for part in parts if part.get("type") in ("text", "output_text"))
-        if refusal or finish in _REFUSALS:
-            return Completion(self._redact(refusal or text), "refusal", **counts)
-        return Completion(self._redact(text), "length" if finish in ("length", "max_tokens") else "stop", **counts)
+    async def _ask(self, prompt: Prompt, temperature: float, seed: int, responses: list[Any]) -> Completion:
+        """Asks again in another form for as long as the server refuses something that llmenv chose."""
+        chat = self.api == "chat"
+        path = "/chat/completions" if chat else "/completions"
+        dialect = self._dialect
+        while True:
+            limit = self.budget or dialect.max_tokens
+            body = {"model": self.model, "temperature": temperature, "seed": seed, dialect.length_field: limit}
+            body |= self.fields | {"messages" if chat else "prompt": prompt}
+            body = {name: value for name, value in body.items() if name not in dialect.omitted}
+            seconds = self.options.timeout or _BASE_SECONDS + limit / _TOKENS_A_SECOND
+            status, response = await self._connection.send(path, body, seconds, responses)
+            if completion := read_completion(status, response, chat):
+                # Only the first success is kept, so that one long prompt cannot lower the limit of all others.
+                if not self._settled and status < 300:
+                    self._dialect, self._settled = dialect, True
+                return completion
+            if status in _HOPELESS:
+                raise RunError(f"{self.url} refuses the request: {self._describe(status, response)}")
+            words = error_text(response)
+            refused = status in (400, 413, 422) or (status == 429 and "too large" in words)
+            if not refused or not (adapted := self._adapt(dialect, body, words)):
+                return Completion("", "error", error=self._describe(status, response))
+            dialect = adapted
+
+    def _adapt(self, dialect: Dialect, body: dict[str, Any], words: str) -> Dialect | None:
+        """The form to try after a refusal in these `words`. What the user asked for is never changed."""
+        for name in ("seed", "temperature") if body.get("temperature") == 1 else ("seed",):
+            if name in body and name not in self.fields and name in words.lower():
+                return dialect._replace(omitted=dialect.omitted | {name})
+        field, limit = dialect.length_field, dialect.max_tokens
+        if field not in body:
+            return None
+        unknown = field in words and _UNKNOWN_FIELD.search(words)
+        renamed = "max_completion_tokens" in words and not re.search(r"\d,?\d{3}", words)  # A number is about its size.
+        if field == "max_tokens" and self.api == "chat" and (unknown or renamed):
+            return dialect._replace(length_field="max_completion_tokens")
+        if self.budget or limit <= ANSWER_TOKENS or not _TOO_LONG.search(words):
+            return None
+        if unknown:
+            return dialect._replace(omitted=dialect.omitted | {field})
+        size = len(as_text(body["messages" if self.api == "chat" else "prompt"]))
+        return dialect._replace(max_tokens=_lower_limit(limit, words, size))
+
+    def _estimate(self, reported: tuple[int, int], prompt: Prompt, completion: Completion) -> tuple[int, int]:
+        """The counts that a server left out, from the length of the texts."""
+        texts = (as_text(prompt), completion.reasoning + completion.text)
+        read, written = (math.ceil(len(text.encode(errors="replace")) / _BYTES_A_TOKEN) for text in texts)
+        if completion.stop == "length":
+            written = self.max_tokens or written
+        if not (any(reported) or self._estimates or completion.stop == "refusal"):
+            self._estimates = True
+            logging.getLogger("llmenv").warning("%s reports no usage: tokens and cost are estimates.", self.url)
+        return reported[0] or read, reported[1] or written
 
     async def _find_model(self, given: str | None) -> str:
         """Asking for the list of models also shows, before any work, whether the server is there."""
         try:
-            names = [each.id for each in (await self._client.with_options(max_retries=1).models.list()).data]
-        except (self._openai.APIConnectionError, self._openai.AuthenticationError) as error:
-            raise InputError(f"cannot use the endpoint {self.url}: {self._describe(error)}") from None
-        except (self._openai.OpenAIError, AttributeError, TypeError, ValueError):  # Not every server has a list.
+            status, body = await self._connection.send("/models", None, self.options.timeout or _BASE_SECONDS, [])
+        except NoResponse as error:
+            raise InputError(f"cannot use the endpoint {self.url}: {printable(str(error))}") from None
+        if given:  # Some keys may ask for completions, but not for the list.
+            return given
+        if status in (401, 403):
+            raise InputError(f"cannot use the endpoint {self.url}: {self._describe(status, body)}")
+        try:
+            names = [str(each["id"]) for each in body["data"]]
+        except (LookupError, TypeError):  # Not every server has a list.
             names = []
-        if not given and len(names) != 1:
-            offer = f"; it offers {self._redact(', '.join(map(str, names[:5])))}" if names else ""
+        if len(names) != 1:
+            offer = f"; it offers {self._connection.redact(', '.join(names[:5]))}" if names else ""
             raise InputError(f"name the model, as in {self.url},model=NAME{offer}")
-        return given or names[0]
+        return names[0]
 
-    def _describe(self, error: object) -> str:
-        status = getattr(error, "status_code", None)
-        text = str(error).removeprefix(f"Error code: {status} - ")
-        return printable(self._redact(f"HTTP {status}: {text}" if status else text))[:300]
-
-    def _redact(self, text: str) -> str:
-        # A short placeholder such as `x` is no secret, and would be found in moves.
-        return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
+    def _describe(self, status: int, body: Any) -> str:
+        words = printable(self._connection.redact(error_text(body)))[:600]
+        return f"HTTP {status}: {words}. {_KEY_ADVICE}" if status == 401 else f"HTTP {status}: {words}"
 
 
-@cache
-def warn_of_stranger(host: str) -> None:
-    """Say, once for each host, that the default key is going to one that is neither OpenAI's nor this machine."""
-    local = host == "localhost" or host.endswith(".localhost")
-    with suppress(ValueError):
-        local = ip_address(host).is_loopback or ip_address(host).is_unspecified
-    if not local and not f".{host}".endswith(".openai.com"):
-        logging.getLogger("llmenv").warning(
-            "The key in OPENAI_API_KEY is being sent to %s, which is not OpenAI. Name another with key_env=NAME.", host
-        )
-
-
-def _bounded_client(seconds: float) -> Any:
-    """An HTTP client whose timeout bounds a whole request. The usual one starts again with each byte."""
-    import httpx2
-    import openai
-
-    class Client(openai.DefaultAsyncHttpxClient):
-        async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
-            options["stream"] = False
-            try:
-                async with asyncio.timeout(seconds):
-                    return await super().send(request, **options)
-            except TimeoutError:
-                raise httpx2.ReadTimeout("the reply took too long", request=request) from None
-
-    return Client()
+def _lower_limit(limit: int, refusal: str, prompt_size: int) -> int:
+    """The token limit to try after a server has refused `limit`."""
+    numbers = re.findall(r"(?<![\w-])\d{4,9}(?![\w-])", re.sub(r"(?<=\d),(?=\d{3})", "", refusal))
+    # A number that is too large to be the prompt's length is the server's cap or its context.
+    if stated := [number for number in map(int, numbers) if prompt_size < number < limit]:
+        return max(stated)
+    if (
+        re.search("context|input|prompt", refusal) and numbers
+    ):  # The limit alone fits, but not together with the prompt.
+        return max(limit - max(256, prompt_size // 4), limit // 2)
+    return 2 ** ((limit - 1).bit_length() - 1)  # Most caps are powers of two.
 
 
 def _field(name: str, value: str) -> Any:
     """A request field's value: JSON if it reads as that, and otherwise text."""
-    if _SECRET.fullmatch(name):  # Its value is not shown.
-        raise InputError(f"unknown option {quote(name)}: put a key in OPENAI_API_KEY, or name a variable with key_env")
     if meant := get_close_matches(name, EndpointOptions.model_fields, 1, 0.85):
         raise InputError(f"unknown option {quote(name)}: did you mean {meant[0]}?")
     try:
         return json.loads(value)
     except ValueError:
         return value
-
-
-def _base_url(address: str) -> tuple[str, str | None]:
-    """The URL that the client wants, and the API that the given one points into, if it does."""
-    try:
-        parts = urlsplit(address)
-        usable = bool(parts.hostname) and parts.port != 0 and address.isprintable()
-    except ValueError:
-        usable = False
-    if not usable:
-        raise InputError("the endpoint's URL is malformed: write it as in http://localhost:8000/v1")
-    if "@" in parts.netloc or parts.query:
-        raise InputError("an endpoint's URL takes no password or query: put the key in OPENAI_API_KEY")
-    url = address.rstrip("/")
-    for tail, api in (("/chat/completions", "chat"), ("/completions", "completions")):
-        if url.endswith(tail):
-            return url.removesuffix(tail), api
-    return url if parts.path.strip("/") else f"{url}/v1", None

@@ -26,6 +26,8 @@ class Completion(NamedTuple):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     seconds: float | None = None
+    reasoning: str = ""
+    """What a server returned as reasoning, apart from `text`."""
 
 
 class Generator(Protocol[Content]):

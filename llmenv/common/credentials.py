@@ -45,9 +45,8 @@ def is_secret(name: str, value: str) -> bool:
 
 def hide_secrets(text: str) -> str:
     """A URL, command or value, with `{key}` in place of each secret. A URL loses its password and its query."""
-    for name, value in os.environ.items():
-        if len(value) >= 12 and _names_secret(name, value) and not value.startswith("/"):
-            text = text.replace(value, KEY_FIELD)
+    for secret in environment_secrets():
+        text = text.replace(secret, KEY_FIELD)
     if re.search(r":[/\d]|@", text):
         text = _USERINFO.sub("", text)
     if re.search(r":/|:\d+/", text):
@@ -56,6 +55,14 @@ def hide_secrets(text: str) -> str:
         if _names_secret(match[1] or match[2], match[3]):
             text = text[: match.start(3)] + KEY_FIELD + text[match.end(3) :]
     return _KNOWN_KEY.sub(KEY_FIELD, text)
+
+
+def environment_secrets() -> list[str]:
+    """The values of environment variables that are named like secrets, except for paths and short words."""
+    values = {name: value.strip() for name, value in os.environ.items()}
+    return [
+        value for name, value in values.items() if len(value) >= 12 and value[0] != "/" and _names_secret(name, value)
+    ]
 
 
 def gets_openai_key(url: str) -> bool:

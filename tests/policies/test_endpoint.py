@@ -16,7 +16,6 @@ from llmenv.common.errors import InputError, RunError
 from llmenv.evaluation import evaluate
 from llmenv.games import Games, Starts
 from llmenv.players import find_player
-from llmenv.policies.endpoint import warn_of_stranger
 from tests.support import models
 from tests.support.endpoint import first_legal, serve, tagged
 
@@ -29,6 +28,7 @@ KEY = "sk-test-0123456789"
 @pytest.fixture(autouse=True)
 def key(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
 
@@ -39,7 +39,7 @@ def test_the_last_tagged_move_counts_and_other_spellings_are_only_readable():
     assert [each.move for each in validity.answers] == ["e2e4", None, None, None, None]
     assert [each.readable for each in validity.answers] == [True, True, True, True, False]
     assert {(each["path"], each["model"], each["authorization"]) for each in server.requests} == {
-        ("/v1/chat/completions", "mock", f"Bearer {KEY}")
+        ("/v1/chat/completions", "mock", None)
     }
 
 
@@ -203,6 +203,12 @@ def message(content, finish="stop", **more):
         (message(None, "length", reasoning_content="The centre"), "cut_off"),
         (message("<think><answer>d4</answer> or", "length"), "cut_off"),
         (message("I play <answer>e", "length"), "cut_off"),
+        (message("Maybe <answer>d4</answer>. But wait", "length"), "cut_off"),
+        (message(None, "length", reasoning_content="<answer>d4</answer>"), "cut_off"),
+        (message("<answer>d4</answer>?</think><answer>e4</answer>, as", "length"), "legal"),
+        (message("<answer>e4</answer>, as", "length", reasoning="<answer>d4</answer>?"), "legal"),
+        (message(None, reasoning_content="<answer>e4</answer>"), "legal"),
+        (message("\n", reasoning="<answer>e4</answer>"), "legal"),
         (message(None, refusal="No."), "refused"),
         (message([{"type": "refusal", "refusal": "No."}]), "refused"),
         (message("", "content_filter"), "refused"),
@@ -255,8 +261,208 @@ def test_the_timeout_bounds_a_reply_that_trickles_in():
     assert len(server.requests) == 2
 
 
-def test_the_key_is_said_once_to_be_going_to_a_stranger(caplog):
-    """Only the names are looked at: nothing is sent."""
-    for host in ("localhost", "127.0.0.1", "::1", "api.openai.com", "models.invalid", "models.invalid"):
-        warn_of_stranger(host)
-    assert [("models.invalid" in record.getMessage()) for record in caplog.records] == [True]
+START = [chess.STARTING_FEN]
+E4 = "<answer>e4</answer>"
+AMBIENT = {"OPENAI_ORG_ID": "org-private", "OPENAI_PROJECT_ID": "proj-private", "OPENAI_ADMIN_KEY": "admin-private"}
+AMBIENT["OPENAI_CUSTOM_HEADERS"] = "X-Gate: gate-private\nUser-Agent: agent-private"
+
+
+@pytest.fixture
+def ambient(monkeypatch):
+    for name, value in (AMBIENT | {"MY_KEY": "my-own-key"}).items():
+        monkeypatch.setenv(name, value)
+
+
+def private(headers):
+    """What the requests carried from the environment."""
+    words = (KEY, "org-private", "proj-private", "admin-private", "gate-private", "agent-private", "my-own-key")
+    return {word for word in words for each in headers if word in " ".join(each.values())}
+
+
+ALL = {KEY, "org-private", "proj-private", "gate-private", "agent-private"}
+
+
+def test_a_server_gets_only_the_key_that_is_meant_for_it(ambient, monkeypatch):
+    with serve() as plain, serve() as keyed, serve() as named:
+        monkeypatch.setenv("OPENAI_BASE_URL", named.url)
+        for player in (plain.url, f"{keyed.url},key_env=MY_KEY", named.url):
+            evaluate(player, limit=1)
+    assert [private(each.headers) for each in (plain, keyed, named)] == [set(), {"my-own-key"}, ALL]
+
+
+@pytest.mark.parametrize("option", ["", ",key_env=MY_KEY"])
+def test_a_redirect_to_another_server_takes_no_key_along(option, ambient, monkeypatch):
+    with serve() as other, serve(lambda _: (307, {}, {"Location": f"{other.url}/chat/completions"})) as named:
+        monkeypatch.setenv("OPENAI_BASE_URL", named.url)
+        assert evaluate(named.url + option, limit=1).validity.legal_rate == 1
+    assert private(named.headers)
+    assert not private(other.headers)
+
+
+@pytest.fixture
+def unsent(monkeypatch):
+    """The requests that would have been sent. No connection is made."""
+    import httpx2
+
+    requests = []
+
+    async def answer(_, request):
+        requests.append(request)
+        return httpx2.Response(200, json={"choices": [message(E4)]})
+
+    monkeypatch.setattr(httpx2.AsyncHTTPTransport, "handle_async_request", answer)
+    return requests
+
+
+@pytest.mark.parametrize(
+    ("url", "sent"),
+    [
+        ("https://api.openai.com/v1", ALL),
+        ("https://eu.api.openai.com/v1", ALL),
+        ("http://api.openai.com/v1", set()),
+        ("https://api.openai.com.invalid/v1", set()),
+    ],
+)
+def test_openai_gets_its_key_only_over_https(url, sent, ambient, unsent):
+    assert evaluate(f"{url},model=m", positions=START).validity.legal_rate == 1
+    assert private([request.headers for request in unsent]) == sent
+
+
+def test_the_default_timeout_leaves_time_for_long_reasoning(unsent):
+    evaluate("http://127.0.0.1:1/v1,model=m", positions=START)
+    assert unsent[-1].extensions["timeout"]["read"] > 30_000 / 10
+
+
+def test_a_key_in_the_path_is_sent_and_not_saved(ambient, tmp_path):
+    with serve(lambda _: f"my-own-key {E4}") as server:
+        evaluate(f"{server.url}/{{key}},key_env=MY_KEY", positions=START, out=tmp_path)
+    assert server.requests[0]["path"] == "/v1/my-own-key/chat/completions"
+    assert not any("my-own-key" in path.read_text() for path in tmp_path.iterdir())
+
+
+def test_a_401_says_how_to_give_a_key_and_stops_only_a_run_that_needs_the_list():
+    with serve(models=(401, {"error": "Missing scope"})) as server:
+        assert evaluate(f"{server.url},model=m", limit=1).validity.legal_rate == 1
+        with pytest.raises(InputError, match=r"Missing scope.*key_env=NAME"):
+            evaluate(server.url, limit=1)
+    with serve(lambda _: (401, {})) as server, pytest.raises(RunError, match="key_env=NAME"):
+        evaluate(server.url, limit=1)
+
+
+@pytest.mark.parametrize(
+    ("needs", "most", "refusal"),
+    [
+        (30_000, 10**6, ""),
+        (16_384, 16_384, "max_tokens is too large: {asked}. This model supports at most 16384 completion tokens."),
+        (7500, 8092, "This model's maximum context length is 8192 tokens. However, you requested {total} tokens."),
+        (30_000, 31_868, "'max_tokens' or 'max_completion_tokens' is too large: {asked}. The context length is 32768."),
+        (5000, 5900, "`inputs` tokens + `max_new_tokens` must be <= 6000. Given: 100 `inputs` tokens and {asked}"),
+        (8192, 8192, "`max_completion_tokens` must be less than or equal to `8,192`"),
+        (8192, 8192, "max_tokens is out of range"),
+    ],
+)
+def test_a_reasoning_model_gets_the_tokens_that_the_server_allows(needs, most, refusal):
+    def respond(prompt):
+        asked = server.current.body.get("max_tokens", 16)
+        if asked > most:
+            return 400, {"error": {"message": refusal.format(asked=asked, total=asked + 100)}}
+        return tagged(prompt) if asked >= needs else message(None, "length")
+
+    with serve(respond) as server:
+        player = find_player(f"{server.url},concurrency=1", CHESS)
+        assert evaluate(player, limit=10, attempts=1).validity.legal_rate == 1
+    assert len(server.requests) <= 12
+    assert player.setup()["max_tokens"] == server.requests[-1]["max_tokens"]
+
+
+def test_what_the_user_asked_for_is_never_changed():
+    refusal = (400, {"error": "max_tokens is at most 4096, and temperature must be 1"})
+    with serve(lambda _: refusal) as server, pytest.raises(RunError, match="at most 4096"):
+        evaluate(server.url, limit=1, reasoning=40_000, temperature=0.5)
+    assert [(each["max_tokens"], each["temperature"]) for each in server.requests] == [(40_032, 0.5)]
+
+
+@pytest.mark.parametrize("answered", [(), (5,)])
+def test_a_run_in_which_nearly_every_reply_is_cut_off_stops_early(answered):
+    calls = itertools.count()
+    with (
+        serve(lambda prompt: tagged(prompt) if next(calls) in answered else message("Hm", "length")) as server,
+        pytest.raises(RunError, match="max_tokens"),
+    ):
+        evaluate(server.url, limit=200)
+    assert len(server.requests) <= 60
+
+
+def test_a_run_with_some_answers_goes_on_and_a_base_model_is_not_cut_off():
+    calls = itertools.count(1)
+    with serve(
+        lambda prompt: message("Hm", "length") if (n := next(calls)) % 8 or n > 100 else tagged(prompt)
+    ) as server:
+        assert evaluate(server.url, limit=100, attempts=2).validity.cut_off >= 88
+    with serve(lambda _: {"text": " Ke7 Nc6 2. e4", "finish_reason": "length"}) as server:
+        assert evaluate(server.url, format="pgn", positions=START * 50, attempts=1).validity.cut_off == 0
+    with serve(lambda _: {"text": "<think>e4, or", "finish_reason": "length"}) as server:
+        assert evaluate(server.url, format="pgn", positions=START, attempts=1).validity.cut_off == 1
+
+
+@pytest.mark.parametrize(
+    "usage",
+    [
+        {"completion_tokens": 5, "total_tokens": 550, "completion_tokens_details": {"reasoning_tokens": 495}},
+        {"completion_tokens": 500, "total_tokens": 550, "completion_tokens_details": {"reasoning_tokens": 495}},
+        {"completion_tokens": 400, "total_tokens": 550, "completion_tokens_details": {"reasoning_tokens": 100}},
+        {"completion_tokens": 5, "completion_tokens_details": {"reasoning_tokens": 495}},
+        {"completion_tokens": 5, "total_tokens": 550},
+    ],
+)
+def test_reasoning_tokens_are_paid_for_once(usage):
+    with serve(lambda _: (200, {"choices": [message(E4)], "usage": usage | {"prompt_tokens": 50}})) as server:
+        found = evaluate(f"{server.url},input_price=2,output_price=20", positions=START * 2).usage
+    assert (found.completion_tokens, found.cost) == (1000, 0.0202)
+
+
+def test_the_limit_on_cost_stops_a_server_that_reports_no_usage():
+    with serve(lambda prompt: (200, {"choices": [message(tagged(prompt))]})) as server:
+        result = evaluate(f"{server.url},input_price=1e4,output_price=1e4,concurrency=1", limit=50, max_cost=2)
+    assert result.usage.cost >= 2
+    assert len(server.requests) < 10
+
+
+def test_a_failed_try_that_was_billed_counts():
+    usage = {"usage": {"prompt_tokens": 7, "completion_tokens": 3}}
+    replies = iter([(500, usage), E4, (200, usage)])
+    with serve(lambda _: next(replies)) as server:
+        found = evaluate(f"{server.url},concurrency=1", positions=START * 2).usage
+    assert (found.prompt_tokens, found.completion_tokens) == (114, 16)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        (400, [{"error": {"message": "Größe falsch"}}]),
+        (400, {"error": "Bad Request", "message": "Größe falsch"}),
+        (422, {"detail": [{"msg": "Größe falsch"}]}),
+        (502, f"<html><style>{'a{}' * 400}</style><h1>Größe falsch</h1></html>".encode()),
+        (200, {"detail": "Größe falsch"}),
+    ],
+)
+def test_an_error_keeps_the_words_of_the_server(fault):
+    with serve(lambda _: fault) as server, pytest.raises(RunError, match="Größe falsch"):
+        evaluate(f"{server.url},retries=0", limit=1)
+
+
+@pytest.mark.parametrize("field", ["seed", "temperature"])
+def test_a_field_that_llmenv_added_is_dropped_if_the_server_refuses_it(field):
+    refusal = (400, [{"error": {"code": 400, "message": f'Unknown name "{field}": Cannot find field.'}}])
+    with serve(lambda prompt: refusal if field in server.current.body else tagged(prompt)) as server:
+        assert evaluate(f"{server.url},concurrency=1", limit=3).validity.legal_rate == 1
+    assert [field in request for request in server.requests] == [True, False, False, False]
+
+
+def test_a_lone_surrogate_is_saved_and_sent_back(tmp_path):
+    replies = iter(["\ud83d <answer>Ke2</answer>", E4])
+    with serve(lambda _: next(replies)) as server:
+        result = evaluate(server.url, format="dialogue", feedback=True, positions=START, out=tmp_path)
+    assert result.validity.after_retries.value == 1
+    assert server.requests[1]["messages"][-2]["content"] == "? <answer>Ke2</answer>"
+    assert "\\ud83d" in (tmp_path / "journal.jsonl").read_text()

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from llmenv.common.credentials import is_secret
+from llmenv.common.options import without_secrets
 from llmenv.games.starts import Starts
 from llmenv.policies.lm.player import ModelPlayer
 from llmenv.training.config.recipe import flatten
@@ -53,7 +55,7 @@ The settings that differ from the defaults:
 
 
 def model_card(config: TrainConfig, player: ModelPlayer, result: TrainResult) -> str:
-    """It names no folder of this machine, and no endpoint."""
+    """It names no folder of this machine, no endpoint and no secret."""
     renderer, game = player.renderer, player.game
     vocabulary = player.generator.lexicon.vocabulary
     (prompt,) = player.prompts(Starts.of(game))
@@ -65,7 +67,7 @@ def model_card(config: TrainConfig, player: ModelPlayer, result: TrainResult) ->
     head, *rows = result.cells()
     tokens = player.constraint.limit
     if renderer.closer:
-        after = f".rpartition({renderer.opener!r})[2]" * bool(renderer.reasoning)
+        after = f".rpartition({renderer.opener!r})[2]" if renderer.reasoning else ""
         reading = f"text{after}.partition({renderer.closer!r})[0].strip()"
     elif renderer.notation.prefix_free:
         first = player.generator.lexicon.word_of_move[game.all_legal(game.parse([None])).cpu()]
@@ -80,7 +82,8 @@ def model_card(config: TrainConfig, player: ModelPlayer, result: TrainResult) ->
         origin=f"`{base}`" if base else "random weights",
         format=renderer.name or "custom",
         mirrored=" The second player sees the board, and names squares, as if it were the first."
-        * renderer.notation.mirrored,
+        if renderer.notation.mirrored
+        else "",
         table="\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows]),
         caption=result.caption().replace(config.evaluation.opponent, _public(config.evaluation.opponent)),
         prompt="".join(map(vocabulary.shown, prompt)),
@@ -89,7 +92,7 @@ def model_card(config: TrainConfig, player: ModelPlayer, result: TrainResult) ->
         recipe="\n".join(
             f"{key} = {json.dumps(value if key.startswith('prompt.') else _public(value))}"
             for key, value in changed.items()
-            if value is not None
+            if value is not None and not (key.startswith("prompt.chat_options.") and is_secret(key, str(value)))
         ),
     )
 
@@ -101,4 +104,5 @@ def _public(value: Any) -> Any:
         return value
     if "://" in value:
         return "an endpoint"
+    value = without_secrets(value)
     return Path(value).name if Path(value.removeprefix("uci:")).is_absolute() else value

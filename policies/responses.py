@@ -1,0 +1,59 @@
+"""Reads the response bodies of OpenAI-compatible servers."""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from llmenv.policies.generator import Completion
+
+_REFUSALS = ("content_filter", "refusal", "safety")
+_LIMITS = ("length", "max_tokens", "model_length")
+_MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError)  # The client validates no body.
+
+
+def read_completion(status: int, body: Any, chat: bool) -> Completion | None:
+    """The reply in a body, without its token counts. None if the body holds an error, or no reply."""
+    with suppress(*_MALFORMED):
+        if status >= 300 or body.get("error"):
+            return Completion("", "refusal") if body["error"]["code"] in _REFUSALS else None
+        choice = body["choices"][0]
+        finish = str(choice.get("finish_reason")).lower()
+        if choice.get("error") or finish == "error":
+            return None
+        message = choice["message"] if chat else {"content": choice["text"]}
+        content = message.get("content") or ""
+        parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+        refusal = message.get("refusal") or "".join(part.get("refusal") or "" for part in parts)
+        text = "".join(part["text"] for part in parts if part.get("type") in ("text", "output_text"))
+        if refusal or finish in _REFUSALS:
+            return Completion(str(refusal or text), "refusal")
+        reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
+        return Completion(text, "length" if finish in _LIMITS else "stop", reasoning=as_text(reasoning))
+    return None
+
+
+def read_usage(body: Any) -> tuple[int, int]:
+    """The prompt and completion tokens that a body reports, with reasoning counted once. 0 where it has none."""
+    with suppress(*_MALFORMED):
+        usage = body["usage"]
+        prompt = int(usage.get("prompt_tokens") or usage.get("input_tokens") or 0)
+        written = int(usage.get("completion_tokens") or usage.get("output_tokens") or 0)
+        details = usage.get("completion_tokens_details") or {}
+        reasoning = int(details.get("reasoning_tokens") or usage.get("reasoning_tokens") or 0)
+        # Some servers count reasoning apart. Their total shows it, or else that the part exceeds the whole.
+        rest = int(usage.get("total_tokens") or 0) - prompt if prompt else 0
+        return max(prompt, 0), max(written + reasoning if reasoning > max(written, rest) else written, rest, 0)
+    return 0, 0
+
+
+def as_text(body: Any) -> str:
+    return body if isinstance(body, str) else json.dumps(body, ensure_ascii=False)
+
+
+def error_text(body: Any) -> str:
+    """A body of any shape on one line. An HTML page loses its markup."""
+    text = as_text(body)[:100_000]
+    if text.lstrip().startswith("<"):
+        text = re.sub(r"<(style|script)\b.*?(?:</\1>|\Z)|<[^<>]*>", " ", text, flags=re.DOTALL)
+    return " ".join(text.split())
