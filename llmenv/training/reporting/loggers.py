@@ -59,7 +59,10 @@ class _WandB(Logger):
         import wandb
 
         super().__init__(folder, resumed)
-        self.run = wandb.init(project=os.environ.get("WANDB_PROJECT", PROJECT), name=self.name, dir=folder)
+        # The client names a folder `run-DATE_TIME-ID` for each start.
+        starts = sorted(each.name.partition("run-")[2] for each in folder.glob("wandb/*run-*_*-*"))
+        again: dict[str, Any] = {"id": starts[-1].partition("-")[2], "resume": "allow"} if starts else {}
+        self.run = wandb.init(project=os.environ.get("WANDB_PROJECT", PROJECT), name=self.name, dir=folder, **again)
         for phase in ("warmup", "ppo", "evaluation"):
             self.run.define_metric(f"{phase}/*", step_metric=f"{phase}/step")
 

@@ -24,7 +24,9 @@ def runs(tmp_path_factory):
     script = f"""import llmenv
 for name in {names}:
     for run in "ab":
-        llmenv.train("moves", out=f"{{name}}/{{run}}", settings={SMALL} | {{"logger": name}})"""
+        llmenv.train("moves", out=f"{{name}}/{{run}}", settings={SMALL} | {{"logger": name}})
+if "wandb" in {names}:
+    llmenv.train(resume="wandb/b", settings={{"iterations": 4}})"""
     places = dict.fromkeys(["TRACKIO_DIR", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"], os.fspath(folder))
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=folder, env=ENVIRONMENT | OFFLINE | places, capture_output=True
@@ -57,8 +59,14 @@ def test_trackio_keeps_runs_apart(runs):
 @pytest.mark.skipif(not find_spec("wandb"), reason="needs wandb")
 def test_wandb_keeps_runs_apart(runs):
     for run in "ab":
-        (record,) = (runs / "wandb" / run).glob("wandb/offline-run-*/*.wandb")
+        record = min((runs / "wandb" / run).glob("wandb/offline-run-*/*.wandb"))
         assert (
             b"ppo/loss" in record.read_bytes()
             and Logger(runs / "wandb" / run, False).name.encode() in record.read_bytes()
         )
+
+
+@pytest.mark.skipif(not find_spec("wandb"), reason="needs wandb")
+def test_a_resumed_run_goes_on_in_the_same_wandb_run(runs):
+    (other,), (first, second) = (list(runs.glob(f"wandb/{run}/wandb/offline-run-*/run-*.wandb")) for run in "ab")
+    assert other.name != first.name == second.name
