@@ -5,13 +5,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from llmenv.common.errors import InputError
+from llmenv.common.files.protected import check_unprotected
 from llmenv.common.files.text import FilePath
 
 _MODEL_FILES = ("*config.json", "*.safetensors", "tokenizer*", "llmenv.json", "metrics.jsonl", "model/*")
 
 
-def check_outputs(outputs: Sequence[FilePath | None], inputs: Sequence[object]) -> None:
-    """Refuse an output that cannot be written, or that would replace an input or another output."""
+def check_outputs(outputs: Sequence[FilePath | None], inputs: Sequence[object], folder: Path | None = None) -> None:
+    """Refuse an output that cannot be written, or would replace an input, another output or a file of a run.
+
+    `folder` is where this evaluation is to keep its own files.
+    """
     taken = [Path(each) for each in inputs if isinstance(each, str | os.PathLike) and os.path.exists(each)]  # noqa: PTH110
     taken += [file for folder in taken for pattern in _MODEL_FILES for file in folder.glob(pattern)]
     paths = [Path(each) for each in outputs if each is not None]
@@ -20,6 +24,7 @@ def check_outputs(outputs: Sequence[FilePath | None], inputs: Sequence[object]) 
             existed = path.exists()
             if existed and any(path.samefile(each) for each in taken):
                 raise InputError(f"{path} is an input of this evaluation: write to another file")
+            check_unprotected(path, folder)
             if path.resolve() in [each.resolve() for each in paths[:number]]:
                 raise InputError(f"{path} is named for two outputs")
             if not path.is_fifo():  # Its reader would take the test for the end.

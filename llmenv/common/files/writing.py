@@ -1,11 +1,12 @@
 """Writing results so that a failure names the file, and leaves no half of one."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TextIO
 
 from llmenv.common.errors import RunError
+from llmenv.common.files.protected import check_unprotected
 from llmenv.common.files.text import FilePath
 
 
@@ -16,7 +17,7 @@ def write_whole(path: FilePath, parts: Iterable[str]) -> None:
     partial = path if in_place else Path(f"{path.resolve()}.partial")
     with naming(path):
         try:
-            with partial.open("w", encoding="utf-8", errors="replace") as file:
+            with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
                 file.writelines(parts)
             if not in_place:
                 partial.replace(path.resolve())
@@ -34,20 +35,30 @@ class LineWriter:
 
     def write(self, line: str) -> None:
         for path in self.paths:
-            with naming(path):
-                if path not in self._files:
-                    self._files[path] = path.open("w", encoding="utf-8", errors="replace")
+            if path not in self._files:
+                with naming(path):
+                    if path.is_file() and path.stat().st_nlink > 1:  # Its other names keep their content.
+                        path.resolve().unlink()
+                    self._files[path] = path.open("w", encoding="utf-8", errors="backslashreplace")
+            with write_errors(path):
                 print(line, file=self._files[path], flush=True)
 
     def close(self) -> None:
         while self._files:
             path, file = self._files.popitem()
-            with naming(path):
+            with write_errors(path):
                 file.close()
 
 
+def naming(path: FilePath) -> AbstractContextManager[None]:
+    """As `write_errors`, but first refuses a file of a run. Every output is opened inside this."""
+    check_unprotected(path)
+    return write_errors(path)
+
+
 @contextmanager
-def naming(path: FilePath) -> Iterator[None]:
+def write_errors(path: FilePath) -> Iterator[None]:
+    """Turn an `OSError` into a `RunError` that names the file."""
     try:
         yield
     except BrokenPipeError:
