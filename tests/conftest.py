@@ -1,3 +1,4 @@
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
@@ -11,3 +12,10 @@ def data():
     if not DATA.is_dir():
         pytest.skip(f"no outside data at {DATA}")
     return DATA
+
+
+@pytest.fixture(scope="module", autouse=True)
+def away_from_the_repository(request, tmp_path_factory):
+    """An endpoint's replies are kept under `runs/`, so a module that imports the mock server works elsewhere."""
+    with chdir(tmp_path_factory.mktemp("work") if hasattr(request.module, "serve") else "."):
+        yield

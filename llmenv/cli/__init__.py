@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
-from llmenv.common.errors import InputError, RunError
+from llmenv.common.errors import InputError, RunError, Terminated
 from llmenv.common.quoting import printable
 
 COMMANDS = ("train", "eval", "rate", "check", "play", "uci", "dataset", "serve")
@@ -44,9 +44,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (InputError, RunError, OSError) as error:
-        print(f"llmenv: error: {printable(str(error))}", file=sys.stderr)
+        _report(f"error: {error}", error)
         return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
-        print("llmenv: interrupted", file=sys.stderr)
-        return 130
+    except KeyboardInterrupt as error:
+        _report("interrupted", error)
+        return 143 if isinstance(error, Terminated) else 130
     return 0
+
+
+def _report(message: str, error: BaseException) -> None:
+    """Print the message and the error's notes, which say how to resume."""
+    for line in (message, *getattr(error, "__notes__", ())):
+        print(f"llmenv: {printable(line)}", file=sys.stderr)

@@ -2,8 +2,6 @@
 
 import argparse
 import json
-import shlex
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -34,7 +32,7 @@ def add_run_options(parser: argparse.ArgumentParser) -> Callable[..., Any]:
     """Those of `eval` and `rate`. Returns the function that adds more outputs."""
     parser.argument_default = argparse.SUPPRESS  # The defaults are those of the Python function.
     parser.add_argument("--game", metavar="NAME", help="default: the one the model was trained on, else chess")
-    parser.add_argument("--device", metavar="D", help="where local models run: cpu (default), cuda, mps or auto")
+    parser.add_argument("--device", metavar="D", help="where local models run: cpu (default), cuda or auto")
     parser.add_argument("--batch", type=int, metavar="N", help="rows played at once; lower it to save memory")
     parser.add_argument("--seed", type=int, metavar="N", help="default: 0")
 
@@ -45,7 +43,7 @@ def add_run_options(parser: argparse.ArgumentParser) -> Callable[..., Any]:
     add("--max-cost", type=float, metavar="X", help="stop once endpoints with prices have cost this much")
 
     add = parser.add_argument_group("output").add_argument
-    add("--out", metavar="DIR", help="a new folder that keeps every reply and all results")
+    add("--out", metavar="DIR", help="a new folder that keeps every reply and all results (an endpoint: under runs/)")
     add("--resume", metavar="DIR", help="go on with that folder, without asking for its replies again")
     add("--save-games", metavar="FILE", help="the games as PGN")
     add("--report", metavar="FILE.html", help="one page with plots")
@@ -69,7 +67,7 @@ def read_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def show(measure: Callable[[], Any], args: argparse.Namespace) -> Any:
-    """Print the result, even if it comes with an error, and say how an unfinished run goes on."""
+    """Print the result, even if it comes with an error."""
     from rich.console import Console
 
     result = None
@@ -84,8 +82,6 @@ def show(measure: Callable[[], Any], args: argparse.Namespace) -> Any:
                 print(json.dumps(result.to_dict(), allow_nan=False))
             else:
                 Console().print(result)
-            if result.stopped and (folder := vars(args).get("resume") or vars(args).get("out")):
-                print(f"llmenv: go on with: llmenv {args.command} --resume {shlex.quote(folder)}", file=sys.stderr)
 
 
 def _pair(text: str) -> tuple[str, Any]:

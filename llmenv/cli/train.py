@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--positions", metavar="FILE", help="start games from this file's positions")
     add("--out", metavar="DIR", help="the run folder, which must be new (default: runs/RECIPE)")
     add("--seed", type=int, metavar="N")
-    add("--device", metavar="D", help="cpu (default), cuda, cuda:N, mps or auto")
+    add("--device", metavar="D", help="cpu (default), cuda, cuda:N or auto")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="change a setting, as in ppo.lr=1e-4")
     budget = parser.add_mutually_exclusive_group()
     budget.add_argument("--iterations", type=int, metavar="N", help="stop after N iterations of PPO")

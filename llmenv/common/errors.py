@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """Work that had started cannot go on: an engine died, the disk filled, a loss is not finite."""
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, which ends an evaluation as Ctrl-C does."""

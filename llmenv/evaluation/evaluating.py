@@ -39,6 +39,7 @@ def evaluate(
     `player` is a name as in `find_player`, or a ready-made player. The options are the fields of `Settings`,
     which are those of `llmenv eval`: `evaluate("runs/a", samples=8, games=20, opponent="greedy")`.
     `out` is a new folder that keeps every reply, and `resume` is one to go on with, without asking for those again.
+    Without either, an endpoint's replies are kept in a new folder under `runs/`.
 
     Bad input raises `InputError` before any move is asked for and before any file is written. A later `RunError` or
     `KeyboardInterrupt` has all that was measured until then as its `result`.
@@ -51,7 +52,7 @@ def evaluate(
         for path in filter(None, [run.settings.report, folder.file("report.html")]):
             with run.optional():
                 result.save_report(path)
-    return run.conclude(result)
+        return run.conclude(result)
 
 
 def _measure(folder: Folder) -> tuple[Evaluation, Run]:
@@ -61,7 +62,7 @@ def _measure(folder: Folder) -> tuple[Evaluation, Run]:
     settings = Settings.of(options)
     skips = Skips(settings.strict)
     sources = [player, settings.opponent, settings.positions, settings.openings, settings.puzzles]
-    check_outputs([settings.save_answers, settings.save_games, settings.report], sources)
+    check_outputs([settings.save_answers, settings.save_games, settings.report], sources, folder.path)
     # The rules stay on the CPU: only models go to the device.
     game = find_game(settings.game or getattr(player, "game", None) or game_of(player) or "chess")
     no_claims = game.without_claims()
@@ -81,8 +82,9 @@ def _measure(folder: Folder) -> tuple[Evaluation, Run]:
             raise InputError(f"{len(positions):,} positions × {samples:,} samples is over the limit of {MAX_ANSWERS:,}")
         check_prices(pair, settings)
 
-        journal = stack.enter_context(folder.journal(settings.max_cost))
-        accounts = (Account(journal), Account(journal))
+        seats = {"player": (player, own), "opponent": (settings.opponent, pair[1])}
+        journal = folder.journal(seats, settings.max_cost)
+        accounts = [Account(journal, name) for name in seats]
         stack.enter_context(pair[1].configured(journal=accounts[1]))
         stack.enter_context(own.configured(journal=accounts[0]))
         run = Run(settings, folder, settings.batch or min(each.batch for each in pair), engine)

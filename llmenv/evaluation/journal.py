@@ -6,12 +6,13 @@ replies that are on file in place of new ones.
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from llmenv.common.errors import InputError, RunError
-from llmenv.common.files.writing import naming
+from llmenv.common.files.writing import write_errors
 from llmenv.games.player import Reply
 
 
@@ -64,26 +65,38 @@ class Journal:
         self.path = path
         self.max_cost = max_cost
         self.spent = 0.0
-        self.replies: dict[int, Reply] = {}
+        self.replies: dict[tuple[str | None, int], Reply] = {}
+        """By player and key. Version 1 stored no player."""
+        self.departed = False
+        """Whether a reply was used that version 1 had not stored."""
         self._file = None
         if path is not None:
-            with naming(path):
+            with write_errors(path):
                 self._file = path.open("a+b")
                 self._file.seek(0)
                 self._file.truncate(self._load(self._file))
 
-    def record(self, key: int, reply: Reply) -> None:
+    def recall(self, player: str, key: int) -> Reply | None:
+        self.departed |= (player, key) in self.replies
+        return self.replies.get((player, key)) or self.replies.get((None, key))
+
+    def forget_unowned(self) -> None:
+        """Drop version 1's replies, where they could go to another player than the one who gave them."""
+        self.replies = {(player, key): reply for (player, key), reply in self.replies.items() if player}
+
+    def record(self, player: str, key: int, reply: Reply) -> None:
         """A failed request is not kept, so that a resumed run makes it again."""
         self.spent += reply.cost or 0
+        self.departed |= not reply.error
         if self._file is not None and self.path is not None and not reply.error:
             fields = {name: value for name, value in reply._asdict().items() if value not in (None, ())}
-            with naming(self.path):
-                self._file.write(json.dumps({"key": key, **fields}).encode() + b"\n")
+            with write_errors(self.path):
+                self._file.write(json.dumps({"player": player, "key": key, **fields}).encode() + b"\n")
                 self._file.flush()
 
     def close(self) -> None:
-        if self._file is not None and self.path is not None:
-            with naming(self.path):
+        if self._file is not None:
+            with suppress(OSError):  # Each line is flushed, so `record` has raised this already.
                 self._file.close()
 
     def _load(self, lines: Iterable[bytes]) -> int:
@@ -93,7 +106,7 @@ class Journal:
             if line.endswith(b"\n"):
                 try:
                     fields = json.loads(line)
-                    key = fields.pop("key")
+                    key = (fields.pop("player", None), fields.pop("key"))
                     self.replies[key] = Reply(**fields | {"tokens": tuple(fields.get("tokens", ()))})
                 except (ValueError, KeyError, TypeError, AttributeError):
                     raise InputError(f"{self.path}, line {number} is damaged: delete it to ask for it again") from None
@@ -105,18 +118,19 @@ class Journal:
 class Account:
     """One player's view of a journal."""
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, player: str) -> None:
+        self.player = player
         self.journal = journal
         self.usage = Usage()
 
     def recall(self, key: int) -> Reply | None:
-        if (reply := self.journal.replies.get(key)) is not None:
+        if (reply := self.journal.recall(self.player, key)) is not None:
             self.usage.add(reply)
         return reply
 
     def record(self, key: int, reply: Reply) -> None:
         self.usage.add(reply)
-        self.journal.record(key, reply)
+        self.journal.record(self.player, key, reply)
 
     def check_budget(self) -> None:
         limit = self.journal.max_cost

@@ -9,7 +9,7 @@ from llmenv.common.errors import RunError
 from llmenv.common.limits import memory_advice
 from llmenv.common.statistics import Estimate
 from llmenv.evaluation.accuracy import centipawn_loss
-from llmenv.evaluation.folder import Folder
+from llmenv.evaluation.folder import Folder, say
 from llmenv.evaluation.journal import BudgetSpent
 from llmenv.evaluation.settings import Settings
 from llmenv.games.player import Analyst
@@ -63,6 +63,8 @@ class Run:
     def conclude(self, result: Result) -> Result:
         """Return the `result`, or raise what went wrong with the result attached."""
         if (error := self.error) is None:
+            if self.stopped and self.folder.hint:
+                say(self.folder.hint)
             return result
         vars(error)["result"] = result
         raise error

@@ -1,5 +1,6 @@
 """`train`: from a recipe, or a run folder, to a finished run."""
 
+import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -62,9 +63,10 @@ def train(
     elif out is not None and Path(out).resolve() != Path(resume).resolve():
         raise InputError("a resumed run stays in its folder: leave out the output folder")
     else:
-        config = _resumed(Path(resume), settings or {}, given)
+        config = _resumed(Path(resume).expanduser(), settings or {}, given)
 
     # Only now, so that a mistake in the settings is reported without the wait for these imports.
+    from llmenv.runs.resuming import needing_consent, resume_command
     from llmenv.training.builder import Extensions, build_trainer
     from llmenv.training.progress import Interrupts
     from llmenv.training.reporting.loggers import check_logger
@@ -82,10 +84,11 @@ def train(
         trainer, remarks = build_trainer(config, world, extensions, cleanup)
         world.barrier()  # Until every rank has seen that the folder is unused.
         folder = cleanup.enter_context(closing(RunFolder(path, world, fresh=resume is None)))
+        folder.command = resume_command("train", path, needing_consent(_in_use(config)))
         if (checkpoint := folder.read_checkpoint()) is not None:
             trainer.load_state_dict(*checkpoint)
         if world.main:
-            folder.write_json(RECIPE, config.model_dump() | {_GIVEN: given})
+            folder.write({RECIPE: json.dumps(config.model_dump() | {_GIVEN: given}, indent=2) + "\n"})
         monitor = cleanup.enter_context(
             closing(Monitor(folder, config.logger, trainer.progress.metric_lines, callback))
         )
@@ -120,9 +123,13 @@ def _default_recipe(settings: Mapping[str, Any]) -> str:
 
 def _resumed(path: Path, overrides: Mapping[str, Any], given: list[str]) -> TrainConfig:
     """A run's stored settings. Repeating the command that started it is fine; changing its task is not."""
+    from llmenv.runs.resuming import check_consent, check_links, redacted, same_setting
     from llmenv.training.storage.folder import RECIPE, read_recipe
 
-    stored = flatten(read_recipe(path))
+    stored, overrides = redacted(flatten(read_recipe(path))), redacted(flatten(overrides))
+    stored |= {
+        key: value for key, value in overrides.items() if key in stored and same_setting(key, value, stored[key])
+    }
     if (needed := stored.pop(_GIVEN, [])) != given:
         raise InputError(f"{path} was started with {' and '.join(needed) or 'nothing'} given in Python: give the same")
     old, new = (validate(stored, each, str(path / RECIPE)) for each in ({}, overrides))
@@ -130,4 +137,12 @@ def _resumed(path: Path, overrides: Mapping[str, Any], given: list[str]) -> Trai
     for key, value in flatten(new.model_dump()).items():
         if value != before.get(key) and key not in _ADJUSTABLE:
             raise InputError(f"{key} is {before.get(key)!r} in {path}, and cannot change on resuming")
+    check_consent("train", path, _in_use(new), overrides)
+    check_links(path)
     return new
+
+
+def _in_use(config: TrainConfig) -> dict[str, Any]:
+    """The settings by their dotted names, without the players that are never opened."""
+    unused = {"reward.engine_player": not config.reward.engine, "env.opponent": bool(config.env.opponents)}
+    return {key: value for key, value in flatten(config.model_dump()).items() if not unused.get(key)}

@@ -86,3 +86,18 @@ class Interrupts:
         if self.received and number == signal.SIGINT and time.monotonic() - self._when > 1:
             raise KeyboardInterrupt
         self.received, self._when = number, time.monotonic()
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Deliver Ctrl-C and SIGTERM only after the block, however many come."""
+    received: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    usual = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+        for each in received:
+            signal.raise_signal(each)

@@ -1,12 +1,13 @@
 """The training loop."""
 
+import json
 import signal
 import time
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from llmenv.common.files.writing import write_whole
 from llmenv.games.starts import Starts
 from llmenv.training.collection.collectors import Collector
 from llmenv.training.collection.opponents import Opponents
@@ -162,13 +163,8 @@ class Trainer:
             self._save()  # First, so that nothing is lost if the evaluation is cut short.
             self._evaluate("ppo")
         self._save()
-        self._save_model("model")
         result = TrainResult(self.folder.path, progress.scores, self.monitor.history, self.config.evaluation)
-        if self.world.main:
-            write_whole(
-                self.folder.path / "model" / "README.md", [model_card(self.config, self.validator.player, result)]
-            )
-            self.folder.write_json(RESULTS, {"format_version": RESULTS_VERSION, "scores": progress.scores})
+        self._save_model("model", result)
         self.monitor.plot()
         for shortfall in progress.shortfalls(self.config):
             self.monitor.say(
@@ -188,18 +184,30 @@ class Trainer:
             with self.progress.timed(self.world):
                 self._save()
         if stop:
-            self._save_model("model")
-            self.monitor.plot()
+            if not (self.folder.path / RESULTS).exists():  # A finished run keeps the model that its results describe.
+                self._save_model("model")
+                self.monitor.plot()
             self.monitor.say(f"Stopped and saved; {self.folder.way_back()}")
             raise KeyboardInterrupt if stop == signal.SIGINT else SystemExit(128 + int(stop))
 
-    def _save_model(self, name: str) -> None:
+    def _save_model(self, name: str, result: TrainResult | None = None) -> None:
+        """A `result` is saved in the same step, so that it always describes the model beside it."""
         weights = self.learner.whole_weights()
         if not self.world.main:
             return
+
+        def write_model(folder: Path) -> None:
+            self.writer.write_model(weights, folder)
+            if result is not None:
+                card = model_card(self.config, self.validator.player, result)
+                (folder / "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")
+
+        parts: dict[str, Any] = {name: write_model}
         if name == "model" and self.writer.has_adapter:
-            self.folder.write_folder("adapter", partial(self.writer.write_adapter, weights))
-        self.folder.write_folder(name, partial(self.writer.write_model, weights))
+            parts["adapter"] = partial(self.writer.write_adapter, weights)
+        if result is not None:
+            parts[RESULTS] = json.dumps({"format_version": RESULTS_VERSION, "scores": result.scores}, indent=2) + "\n"
+        self.folder.write(parts)
 
     def _save(self) -> None:
         self.learner.sync_weights()

@@ -56,7 +56,7 @@ def rate(*players: PlayerLike, out: FilePath | None = None, resume: FilePath | N
         for path in filter(None, [run.settings.report, folder.file("report.html")]):
             with run.optional():
                 result.save_report(path)
-    return run.conclude(result)
+        return run.conclude(result)
 
 
 def _play(folder: Folder) -> tuple[Ratings, Run]:
@@ -71,7 +71,7 @@ def _play(folder: Folder) -> tuple[Ratings, Run]:
     settings = Settings.of(options | ({} if options["games"] else {"games": 1}))
     if options["games"] < 2 or options["games"] % 2:
         raise InputError(f"games must be an even number from 2 up, as each opening is played twice: {options['games']}")
-    check_outputs([settings.save_games, settings.report, plot], [*given, settings.openings])
+    check_outputs([settings.save_games, settings.report, plot], [*given, settings.openings], folder.path)
     game = find_game(settings.game or next(filter(None, map(game_of, given)), "chess"))
     find_openings(game, settings, Skips())
 
@@ -87,14 +87,19 @@ def _play(folder: Folder) -> tuple[Ratings, Run]:
         names = list(seats)
         check_prices(seats.values(), settings)
 
-        journal = stack.enter_context(folder.journal(settings.max_cost))
+        labels = {name: f"player {number}" for number, name in enumerate(names, 1)}
+        entrants = {labels[name]: (each, seats[name]) for name, each in zip(names, given, strict=True)}
+        journal = folder.journal(entrants, settings.max_cost)
+        shared = bool(levels) or sum(not player.seeded for player in seats.values()) > 1
         accounts: dict[str, Account] = {}
 
         def seated(name: str) -> BasePlayer:
+            if shared and journal.departed:  # The pairings from here on may not be those of the stored replies.
+                journal.forget_unowned()
             if name not in seats:
                 seats[name] = seat(name, game, settings, stack, own=False)
             if name not in accounts:
-                accounts[name] = Account(journal)
+                accounts[name] = Account(journal, labels.get(name, name))
                 stack.enter_context(seats[name].configured(journal=accounts[name]))
             return seats[name]
 

@@ -9,6 +9,7 @@ from rich.console import Console
 from torch import nn
 
 from llmenv.training.config.settings import TrainConfig
+from llmenv.training.progress import uninterrupted
 from llmenv.training.reporting.curves import plot_curves
 from llmenv.training.reporting.loggers import LOGGERS
 from llmenv.training.reporting.metrics import has_collapsed
@@ -102,7 +103,8 @@ class Monitor:
 
     def plot(self) -> None:
         if self.main:
-            plot_curves(self.history, self.folder.path / "curves.png")
+            with uninterrupted():
+                plot_curves(self.history, self.folder.path / "curves.png")
 
     def close(self) -> None:
         self._logger.close()

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from llmenv.common.errors import InputError, RunError
+from llmenv.training.progress import uninterrupted
 from llmenv.training.storage.checkpoint import read_state, write_state
 from llmenv.training.world import World
 
@@ -56,6 +57,8 @@ class RunFolder:
     def __init__(self, path: Path, world: World, *, fresh: bool) -> None:
         self.path = path
         self.world = world
+        self.command = ""
+        """The shell command that resumes the run."""
         self._lock = FileLock(path / _LOCK, blocking=False)
         if not world.main:
             return
@@ -72,13 +75,6 @@ class RunFolder:
     def close(self) -> None:
         self._lock.release()
 
-    def write_json(self, name: str, content: object) -> None:
-        partial = self.path / f"{name}.partial"
-        with self._writing(name):
-            partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-            _sync(partial)
-            partial.replace(self.path / name)
-
     def append_metrics(self, metrics: dict[str, Any]) -> None:
         with self._writing(METRICS), (self.path / METRICS).open("a", encoding="utf-8") as file:
             file.write(json.dumps(metrics, allow_nan=False) + "\n")
@@ -92,19 +88,27 @@ class RunFolder:
             file.truncate(sum(map(len, kept)))
         return [json.loads(line) for line in kept]
 
-    def write_folder(self, name: str, write: Callable[[Path], None]) -> None:
-        """Replace a subfolder with what `write` puts into an empty one."""
-        partial, old = self.path / f"{name}.partial", self.path / f"{name}.old"
-        with self._writing(name, partial):
-            for stale in (partial, old):
-                shutil.rmtree(stale, ignore_errors=True)
-            partial.mkdir()
-            write(partial)
-            _sync(*partial.iterdir())
-            if (self.path / name).exists():
-                (self.path / name).rename(old)
-            partial.rename(self.path / name)
-            shutil.rmtree(old, ignore_errors=True)
+    def write(self, parts: Mapping[str, str | Callable[[Path], None]]) -> None:
+        """Replace files by texts, and subfolders by what a function puts into an empty one: all of them, or none."""
+        partials = {name: self.path / f"{name}.partial" for name in parts}
+        olds = {name: self.path / f"{name}.old" for name, part in parts.items() if callable(part)}
+        with self._writing(" and ".join(parts), *partials.values()):
+            _remove(*partials.values())
+            for name, part in parts.items():
+                if callable(part):
+                    partials[name].mkdir()
+                    part(partials[name])
+                    _sync(*partials[name].iterdir())
+                else:
+                    partials[name].write_text(part, encoding="utf-8")
+                    _sync(partials[name])
+            with uninterrupted():
+                _remove(*olds.values())
+                for name, partial in partials.items():
+                    if name in olds and (self.path / name).exists():
+                        (self.path / name).rename(olds[name])
+                    partial.replace(self.path / name)
+                _remove(*olds.values())
 
     def read_checkpoint(self) -> tuple[int, dict[str, Any]] | None:
         """The format version and this process's state in the last checkpoint, if there is one."""
@@ -141,18 +145,25 @@ class RunFolder:
         """For messages: how to go on after a stop."""
         last = self.last_checkpoint()
         kept = "no checkpoint was written yet" if last is None else f"the checkpoint {last} is intact"
-        return f"{kept}; continue with: llmenv train --resume {self.path}"
+        return f"{kept}; continue with: {self.command}"
 
     @contextmanager
-    def _writing(self, what: str, partial: Path | None = None) -> Iterator[None]:
+    def _writing(self, what: str, *partials: Path) -> Iterator[None]:
         try:
             yield
         except (OSError, SafetensorError) as error:
-            if partial is not None:
-                shutil.rmtree(partial, ignore_errors=True)
+            _remove(*partials)
             raise RunError(
                 f"cannot write {what} in {self.path}: {getattr(error, 'strerror', None) or error}"
             ) from error
+
+
+def _remove(*paths: Path) -> None:
+    for path in paths:
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
 
 
 def _sync(*paths: Path) -> None:

@@ -2,15 +2,20 @@
 
 import errno
 import json
+import re
+import shlex
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
 import llmenv
+from llmenv.cli import main
+from llmenv.training.config.recipe import load_recipe
 from llmenv.training.storage import checkpoint
 from tests.support.runs import ENVIRONMENT, SMALL, WINDOWS, flags, outcome, start
 
@@ -118,7 +123,7 @@ def test_a_dead_engine_stops_the_run_with_its_name(tmp_path):
         "    if line.split()[0] in replies: print(replies[line.split()[0]], flush=True)\n"
     )
     settings = SETTINGS | {"reward.engine": 1, "reward.engine_player": f"uci:{sys.executable} {engine}"}
-    with pytest.raises(llmenv.RunError, match=r"the engine .* died.*is intact"):
+    with pytest.raises(llmenv.RunError, match=r"the engine .* died.*is intact.* --set 'reward.engine_player="):
         llmenv.train(out=tmp_path / "run", settings=settings, callback=at("ppo", 2, poison.touch))
 
 
@@ -139,3 +144,59 @@ def test_a_damaged_or_newer_checkpoint_is_refused(tmp_path):
     saved.with_suffix(".safetensors").write_bytes(b"")
     with pytest.raises(llmenv.InputError, match="damaged"):
         llmenv.train(resume=tmp_path)
+
+
+def results(folder):
+    return {path: path.read_bytes() for path in [folder / "results.json", *(folder / "model").iterdir()]}
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_stopping_an_extension_leaves_the_earlier_results(tmp_path, number):
+    earlier = results(llmenv.train(out=tmp_path, settings=SMALL).folder)
+    with pytest.raises((KeyboardInterrupt, SystemExit)):
+        stop = at("ppo", 4, lambda: signal.raise_signal(number))
+        llmenv.train(resume=tmp_path, settings={"iterations": 5}, callback=stop)
+    assert results(tmp_path) == earlier
+    llmenv.train(resume=tmp_path)
+    assert results(tmp_path).keys() == earlier.keys() and results(tmp_path) != earlier
+
+
+def test_a_second_ctrl_c_while_the_results_are_replaced_leaves_the_old_or_the_new(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def rename(path, target, rename=Path.rename):
+        renamed = rename(path, target)
+        if path.name == "model":
+            signal.raise_signal(signal.SIGINT)
+        return renamed
+
+    earlier = results(llmenv.train(out=tmp_path, settings=SMALL).folder)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("llmenv.training.trainer.model_card", interrupt)
+        llmenv.train(resume=tmp_path, settings={"iterations": 4})
+    assert results(tmp_path) == earlier
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "rename", rename)
+        llmenv.train(
+            resume=tmp_path, settings={"iterations": 5}, callback=lambda _: signal.signal(signal.SIGINT, interrupt)
+        )
+    stopped = results(tmp_path)
+    assert stopped != earlier and stopped == results(llmenv.train(resume=tmp_path).folder)
+
+
+@pytest.mark.parametrize(
+    "key", ["env.opponent", "env.opponents", "evaluation.opponent", "warmup.teacher", "reward.engine_player"]
+)
+def test_a_stored_command_runs_only_when_it_is_named_again(tmp_path, monkeypatch, capsys, key):
+    monkeypatch.chdir(tmp_path)
+    command = "uci:touch 'it ran'"
+    theirs = {key: ["random", command] if key == "env.opponents" else command}
+    theirs |= {"reward.engine": 1} if key == "reward.engine_player" else {}
+    Path("their run").mkdir()
+    Path("their run/recipe.json").write_text(load_recipe("moves", SMALL | WINDOWS | theirs).model_dump_json())
+    assert main(["train", "--resume=their run"]) == 2
+    err = capsys.readouterr().err
+    assert command in err and not Path("it ran").exists()
+    main(shlex.split(re.search("again: llmenv (.*)", err)[1]))
+    assert Path("it ran").exists()

@@ -1,0 +1,1 @@
+"""What training, evaluation and rating need to keep their work and resume it."""

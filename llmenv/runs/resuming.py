@@ -1,0 +1,84 @@
+"""What a stored run may do when it is resumed, and the command that resumes it."""
+
+import json
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from llmenv.common.errors import InputError
+from llmenv.common.options import without_secrets
+from llmenv.players import needs_consent
+
+PLAYERS = {
+    *("player", "players", "opponent", "engine"),
+    *("env.opponent", "env.opponents", "evaluation.opponent", "warmup.teacher", "reward.engine_player"),
+}
+"""The options and recipe keys that name players. Engines are commands even without `uci:`."""
+_ENGINES = ("engine", "reward.engine_player")
+_CONNECTION = re.compile(r",\s*(?:concurrency|retries|timeout|key_env)=[^,\"]*")
+
+
+def redacted(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options, with no secret in any player's text."""
+    return {name: _redacted(value) if name in PLAYERS else value for name, value in options.items()}
+
+
+def same_setting(name: str, first: object, second: object) -> bool:
+    """Whether two values of an option give the same replies. An endpoint's connection and key do not count."""
+    if name not in PLAYERS:
+        return first == second
+    return len({_CONNECTION.sub("", json.dumps(_redacted(each), default=str)) for each in (first, second)}) == 1
+
+
+def needing_consent(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that start a command or send a key."""
+    return {
+        name: value
+        for name, value in options.items()
+        if name in PLAYERS and value and (name in _ENGINES or any(map(needs_consent, _listed(value))))
+    }
+
+
+def check_consent(command: str, path: Path, options: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    """Refuse to start a command or send a key that only the folder names, since anyone may have written it."""
+    needed = needing_consent(options)
+    if unnamed := [str(each) for name in needed if name not in given for each in _listed(needed[name])]:
+        raise InputError(
+            f"{path} would start or send a key to {' and '.join(map(repr, unnamed))}. "
+            f"If you trust that, name it again: {resume_command(command, path, needed)}"
+        )
+
+
+def check_links(path: Path) -> None:
+    """Refuse a folder in which writing could replace a file elsewhere. W&B replaces its own links."""
+    for each in path.rglob("*"):
+        if each.is_symlink() and not each.is_relative_to(path / "wandb"):
+            raise InputError(f"{each} is a link, which a resumed run would write through: put a copy in its place")
+
+
+def resume_command(command: str, path: Path, options: Mapping[str, Any]) -> str:
+    """The shell command that resumes the run in `path` and gives these options again."""
+    words = ["llmenv", command, "--resume", os.fspath(path)]
+    players: list[str] = []
+    for name, value in options.items():
+        if command == "train":
+            words += ["--set", f"{name}={json.dumps(value, ensure_ascii=False)}"]
+        elif name in ("player", "players"):
+            players += map(str, _listed(value))
+        else:
+            words += [f"--{name.replace('_', '-')}", str(value)]
+    separator = ["--"] if any(each.startswith("-") for each in players) else []
+    return shlex.join([*words, *separator, *players])
+
+
+def _listed(value: object) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple | dict) else [value]
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_redacted(each) for each in value]
+    return without_secrets(value) if isinstance(value, str) else value
