@@ -1,7 +1,11 @@
 """Many clients, each with a game of its own, on one batch."""
 
 import asyncio
+import logging
+import random
 from typing import Any
+
+import torch
 
 from llmenv.common.errors import InputError, RunError
 from llmenv.text import TextEnv
@@ -17,6 +21,7 @@ class EnvPool:
             raise InputError("in a pool, color cannot be alternate: use random")
         self.env = TextEnv(num_envs=size, **options)
         self.free = list(range(size))[::-1]
+        self.seeds = random.Random(options.get("seed", 0))
         self._calls: list[tuple[str, int, Any, asyncio.Future[Any]]] = []
         self._worker: asyncio.Task[None] | None = None
 
@@ -39,6 +44,8 @@ class EnvPool:
             self._calls = [call for call in self._calls if batch.get(call[1]) is not call]
             work = asyncio.to_thread(self._run, method, {row: call[2] for row, call in batch.items()})
             (outcome,) = await asyncio.gather(work, return_exceptions=True)
+            if isinstance(outcome, BaseException):
+                outcome = self._abandon(method, list(batch), outcome)
             for row, (*_, future) in batch.items():
                 if future.cancelled():
                     continue
@@ -46,6 +53,18 @@ class EnvPool:
                     future.set_exception(outcome)
                 else:
                     future.set_result(outcome[row])
+
+    def _abandon(self, method: str, rows: list[int], error: BaseException) -> BaseException:
+        """End the games of a failed call, which may be left halfway through a move. Returns their clients' error."""
+        games = self.env.games
+        games.cut = games.cut.index_fill(0, torch.tensor(rows), True)
+        if len(rows) == 1:
+            return error
+        # The error may quote any one of the games.
+        logging.getLogger(__name__).error("A %s of %d games failed", method, len(rows), exc_info=error)
+        shared = RunError(f"a {method} shared with other games failed with {type(error).__name__}: call reset")
+        shared.__cause__ = error
+        return shared
 
     def _run(self, method: str, arguments: dict[int, Any]) -> dict[int, tuple[Any, ...]]:
         if method == "reset":
@@ -70,16 +89,25 @@ class PooledEnv:
             if not self.pool.free:
                 raise RunError(f"all {len(self.pool.env.games)} games are taken")
             self._row = self.pool.free.pop()
-        self._playing = True
-        return await self.pool.call("reset", self._row, seed)
+            if seed is None:  # The row's own seed is that of its last client.
+                seed = self.pool.seeds.getrandbits(63)
+        row, self._playing = self._row, False
+        result = await self.pool.call("reset", row, seed)
+        self._playing = self._row == row
+        return result
 
     async def step(self, text: str) -> tuple[Any, ...]:
         if not isinstance(text, str):
             raise InputError(f"a step takes the reply as a string, not {type(text).__name__}")
         if self._row is None or not self._playing:
             raise InputError("no game is in progress: call reset")
-        result = await self.pool.call("step", self._row, text)
-        self._playing = not (result[2] or result[3])
+        try:
+            result = await self.pool.call("step", self._row, text)
+        except Exception:
+            self._playing = False
+            raise
+        if result[2] or result[3]:
+            self._playing = False
         return result
 
     def close(self) -> None:
