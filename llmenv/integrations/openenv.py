@@ -3,7 +3,9 @@
 import socket
 import sys
 from collections.abc import Awaitable, Callable
+from ipaddress import ip_address
 from typing import Any
+from urllib.parse import urlsplit
 from uuid import uuid4
 
 import uvicorn
@@ -11,6 +13,9 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
 from pydantic import Field
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.websockets import WebSocketClose
 
 from llmenv.common.errors import InputError
 from llmenv.integrations.pool import EnvPool
@@ -72,8 +77,40 @@ class TextEnvironment(Environment):
         self._game.close()
 
 
-def make_app(max_games: int, **options: Any) -> FastAPI:
-    """A server for `max_games` clients at once. The options are those of `TextEnv`."""
+class RefuseWebPages:
+    """Middleware that answers 403 to the scripts of web pages, which can reach any server that their browser can."""
+
+    def __init__(self, app: ASGIApp, host: str) -> None:
+        self.app = app
+        self.names = {"localhost", host.lower()}
+        self.loopback = host in ("localhost", "::1") or host.startswith("127.")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or self._allows(Headers(scope=scope)):
+            await self.app(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await WebSocketClose()(scope, receive, send)
+        else:
+            detail = "requests from web pages are refused, and so are host names other than localhost and --host"
+            await JSONResponse({"detail": detail}, 403)(scope, receive, send)
+
+    def _allows(self, headers: Headers) -> bool:
+        host, origin = headers.get("host", ""), headers.get("origin")
+        if origin is None:  # Browsers send one with all that can play. Workers on a network may use any name.
+            return not self.loopback or self._is_own(host)
+        return origin in (f"http://{host}", f"https://{host}") and self._is_own(host)
+
+    def _is_own(self, host: str) -> bool:
+        """Whether a Host header is an address or one of our names. A page can point any other name here, by DNS."""
+        try:
+            name = urlsplit(f"//{host}").hostname or ""
+            return name in self.names or ip_address(name) is not None
+        except ValueError:
+            return False
+
+
+def make_app(max_games: int, host: str = "127.0.0.1", **options: Any) -> FastAPI:
+    """A server for `max_games` clients at once, which will listen on `host`. The options are those of `TextEnv`."""
     pool = EnvPool(max_games, **options)
     app = create_fastapi_app(lambda: TextEnvironment(pool), TextAction, TextObservation, max_games, env_name="llmenv")
 
@@ -87,11 +124,12 @@ def make_app(max_games: int, **options: Any) -> FastAPI:
             return JSONResponse({"detail": f"a request must state its length, of at most {MAX_BYTES:,} bytes"}, 413)
         return await proceed(request)
 
+    app.add_middleware(RefuseWebPages, host=host)
     return app
 
 
 def serve(host: str, port: int, max_games: int, **options: Any) -> None:
-    app = make_app(max_games, **options)
+    app = make_app(max_games, host, **options)
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:

@@ -2,6 +2,8 @@ import asyncio
 import random
 import subprocess
 import sys
+from contextlib import closing
+from http.client import HTTPConnection
 
 import chess
 import pytest
@@ -66,3 +68,36 @@ def test_an_overlong_reply_is_refused_and_the_game_goes_on(url):
             return await client.step({"text": "<answer>e4</answer>"})
 
     assert not asyncio.run(play()).observation["info"]["illegal"]
+
+
+def test_a_reset_without_a_seed_starts_a_new_game(url):
+    async def play(move):
+        async with GenericEnvClient(base_url=url) as client:
+            assert (await client.reset()).observation["info"]["fen"] == chess.STARTING_FEN
+            return (await client.step({"text": f"<answer>{move}</answer>"})).observation["messages"]
+
+    asyncio.run(play("h4"))
+    assert "h4" not in str(asyncio.run(play("e4")))
+
+
+@pytest.mark.parametrize(
+    ("host", "origin", "allowed"),
+    [
+        ("127.0.0.1", None, True),
+        ("localhost", "http://localhost:{port}", True),
+        ("127.0.0.1", "https://page.example", False),
+        ("127.0.0.1", "http://127.0.0.1:1", False),
+        ("127.0.0.1", "null", False),
+        ("page.example", "http://page.example:{port}", False),  # A name that was pointed at this machine.
+        ("page.example", None, False),
+    ],
+)
+def test_web_pages_are_refused(url, host, origin, allowed):
+    port = int(url.rpartition(":")[2])
+    headers = {"Host": f"{host}:{port}"} | ({"Origin": origin.format(port=port)} if origin else {})
+    upgrade = {"Connection": "Upgrade", "Upgrade": "websocket", "Sec-WebSocket-Version": "13"}
+    upgrade["Sec-WebSocket-Key"] = "A" * 22 + "=="
+    for method, path, more, success in (("POST", "/reset", {}, 200), ("GET", "/ws", upgrade, 101)):
+        with closing(HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request(method, path, headers=headers | more)
+            assert connection.getresponse().status == (success if allowed else 403)
