@@ -2,7 +2,7 @@
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from hashlib import blake2b
 from pathlib import Path
 from sys import intern
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from llmenv.common.errors import InputError
+from llmenv.common.files.records import sample
 from llmenv.common.files.skips import Skips
 from llmenv.common.sampling import reservoir
 from llmenv.games import noise
@@ -22,6 +23,7 @@ from llmenv.games.games import Games
 from llmenv.games.history import MARKS
 from llmenv.games.match import take_turn
 from llmenv.games.player import BasePlayer
+from llmenv.games.puzzle import Puzzle
 from llmenv.games.record import Record
 from llmenv.games.starts import Starts
 from llmenv.policies.players import pick_best
@@ -29,7 +31,7 @@ from llmenv.training.collection.positions import Pools
 from llmenv.training.config.settings import WarmupConfig
 
 MAX_GAMES = 200_000
-"""Games kept from a file: an even sample, if it has more."""
+"""Games or puzzles kept from a file: a uniform sample, if it has more."""
 _RUN = 16  # Consecutive positions of a game, which share one pass in a transcript format.
 _MOVES_A_DRAW = 8
 
@@ -51,51 +53,77 @@ class TargetSource(ABC):
         """Most sources follow from the seed alone."""
 
 
+class Line(NamedTuple):
+    record: Record
+    plies: range
+    """The indices of the moves to teach."""
+
+
 class GameFile(TargetSource):
-    """The moves of a file's distinct games. One game in twenty is held out, whole."""
+    """The moves of a file's distinct games, or the solver's in its puzzles. One in twenty is held out, whole."""
 
     def __init__(self, game: Game, path: Path, count: int, in_runs: bool, skips: Skips) -> None:
         self.game = game
         self.count = count
         self.run = _RUN if in_runs else 1
         self.repeats = 0
-        games = reservoir(self._distinct(path, skips), MAX_GAMES, seed=0)
-        self.train = [record for record, held_out in games if not held_out]
-        self.held_out = [record for record, held_out in games if held_out]
+        first, whole_game = next(game.read(path, Skips(skips.strict)), (Record(), True))
+        # A puzzle is read as a position and at most the opponent's move, which is the mistake to punish.
+        self.puzzles = not whole_game and first.start is not None and len(first.moves) <= 1
+        if self.puzzles:
+            lines = map(_solution, sample(game.read_puzzles(path, skips), MAX_GAMES, seed=0))
+        else:
+            lines = map(_whole, game.read(path, skips))
+        games = reservoir(self._distinct(lines), MAX_GAMES, seed=0)
+        self.train = [line for line, held_out in games if not held_out]
+        self.held_out = [line for line, held_out in games if held_out]
         if not self.train:
             self.train, self.held_out = self.held_out, []
         if not self.train:
-            raise InputError(f"{path}: warmup.file needs games with moves")
+            raise InputError(f"{path}: warmup.file needs games with moves, or puzzles with solutions")
 
     def draw(self, seed: int) -> Targets:
         return self.sample(self.train, self.count, seed)
 
     def summary(self) -> str:
+        kind = "puzzles" if self.puzzles else "games"
         return (
-            f"Warm-up on {len(self.train):,} games; {len(self.held_out):,} held out, {self.repeats:,} repeats dropped."
+            f"Warm-up on {len(self.train):,} {kind}; {len(self.held_out):,} held out, "
+            f"{self.repeats:,} repeats dropped. A file of over {MAX_GAMES:,} is sampled uniformly."
         )
 
-    def sample(self, records: list[Record], count: int, seed: int) -> Targets:
+    def sample(self, lines: list[Line], count: int, seed: int) -> Targets:
         rng = random.Random(seed)
         cuts: list[Record] = []
         while len(cuts) < count:
-            record = rng.choice(records)
-            first = rng.randrange(1 - self.run, len(record.moves))
-            plies = range(max(first, 0), min(first + self.run, len(record.moves)))
+            record, taught = rng.choice(lines)
+            first = rng.randrange(1 - self.run, len(taught))
+            plies = taught[max(first, 0) : first + self.run]
             cuts += [Record(record.start, record.moves[: ply + 1]) for ply in plies]
         played = Starts.of(self.game, cuts)
         moves = played.moves.gather(1, played.length[:, None] - 1).long() // MARKS
         starts = Starts.of(self.game, [Record(cut.start, cut.moves[:-1]) for cut in cuts])
         return Targets(starts, moves, torch.ones(moves.shape))
 
-    def _distinct(self, path: Path, skips: Skips) -> Iterator[tuple[Record, bool]]:
+    def _distinct(self, lines: Iterable[Line]) -> Iterator[tuple[Line, bool]]:
         seen = set()
-        for record, _ in self.game.read(path, skips):
+        for record, plies in lines:
             digest = blake2b(repr(record).encode(), digest_size=8).digest()
             self.repeats += digest in seen
-            if digest not in seen and record.moves:
+            if digest not in seen and plies:
                 seen.add(digest)
-                yield Record(record.start, tuple(map(intern, record.moves))), int.from_bytes(digest) % 20 == 0
+                line = Line(Record(record.start, tuple(map(intern, record.moves))), plies)
+                yield line, int.from_bytes(digest) % 20 == 0
+
+
+def _whole(read: tuple[Record, bool]) -> Line:
+    return Line(read[0], range(len(read[0].moves)))
+
+
+def _solution(puzzle: Puzzle) -> Line:
+    start, before = puzzle.position
+    moves = before + (puzzle.solution or tuple(sorted(puzzle.best)[:1]))
+    return Line(Record(start, moves), range(len(before), len(moves), 2))
 
 
 class ScoredPositions(TargetSource):

@@ -39,3 +39,15 @@ def test_the_models_own_games_differ_from_the_teachers():
         return set(build(**settings).warmup.source.draw(0).starts.state.fens())
 
     assert positions(0) == positions(0) and len(positions(0) & positions(1)) < len(positions(0)) / 2
+
+
+@pytest.mark.parametrize("format", ["pgn", "squares"])
+def test_puzzles_teach_only_the_solvers_moves(tmp_path, format):
+    (tmp_path / "a.csv").write_text(f"PuzzleId,FEN,Moves\na,{chess.STARTING_FEN},f2f3 e7e5 g2g4 d8h4\n")
+    targets = build(**{"warmup.file": tmp_path / "a.csv", "model.format": format}).warmup.source.draw(0)
+    words = Chess().notation("uci").words
+    taught = zip(targets.starts.records(), targets.moves[:, 0].tolist(), strict=True)
+    assert {(record.moves, words[move]) for record, move in taught} == {
+        (("f2f3",), "e7e5"),
+        (("f2f3", "e7e5", "g2g4"), "d8h4"),
+    }
