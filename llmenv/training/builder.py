@@ -31,7 +31,7 @@ from llmenv.training.collection.examples import GameFile, ScoredGames, ScoredPos
 from llmenv.training.collection.graph import GraphRollout
 from llmenv.training.collection.opponents import League, Opponents
 from llmenv.training.collection.positions import Pools, Purpose, derive
-from llmenv.training.collection.rewards import EngineReward, PuzzleReward, tensor_terms
+from llmenv.training.collection.rewards import MAX_PUZZLES, EngineReward, PuzzleReward, tensor_terms
 from llmenv.training.collection.rollout import Rollout
 from llmenv.training.config.settings import EnvConfig, TrainConfig
 from llmenv.training.learning import models
@@ -69,6 +69,7 @@ def build_trainer(
     renderer = _choose_renderer(config, game)
     terms, puzzles = _reward_terms(config, game, extensions.rewards, skips, cleanup)
     pools = Pools(game, config.positions, skips, puzzles)
+    pools.release_file(config.evaluation)
     model, tokenizer = models.build_model(config, game, renderer.style)
 
     def make_player(model: LanguageModel) -> ModelPlayer:
@@ -82,6 +83,8 @@ def build_trainer(
     learner = Learner(model, config.optimizer, world, token_features(tokenizer, renderer.style))
     validator = Validator(config.evaluation, make_player(model), seat(config.evaluation.opponent))
     remarks = [f"This model takes the slow path, on which its cache lasts a turn: {model.slow}."] if model.slow else []
+    if config.positions.file:
+        remarks.append(pools.summary(f"from a uniform sample of at most {MAX_PUZZLES:,} puzzles" if puzzles else None))
 
     warmup = None
     if config.warmup.steps:
@@ -112,7 +115,7 @@ def build_trainer(
         validator=validator,
         writer=models.ModelWriter(model, tokenizer, card),
     )
-    return trainer, remarks + [skips.summary()] * bool(skips.count)
+    return trainer, [*remarks, skips.summary()] if skips.count else remarks
 
 
 def _choose_renderer(config: TrainConfig, game: Game) -> Renderer:

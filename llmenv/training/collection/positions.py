@@ -15,9 +15,10 @@ from llmenv.games.game import NO_MOVE, Game
 from llmenv.games.games import Games
 from llmenv.games.starts import Starts
 from llmenv.policies.players import GreedyPlayer
-from llmenv.training.config.settings import PositionsConfig
+from llmenv.training.config.settings import EvaluationConfig, PositionsConfig
 
-_FROM_FILE = 32_768  # Positions kept from a file.
+_FROM_FILE = 32_768  # Positions kept from a file: a uniform sample, if it has more.
+_DRAWS = 64  # Of a pool, until one has a position that is not held out.
 _HELD_OUT = 8  # One position in so many.
 
 
@@ -39,8 +40,13 @@ def derive(seed: int, *counters: int) -> int:
 
 
 def is_held_out(starts: Starts) -> Tensor:
-    """[N] By the position alone, so that no order of moves and no seed can bring one into training."""
-    return (noise.below(noise.mix(starts.game.fingerprint(starts.state), 0), _HELD_OUT) == 0) & (starts.state.ply > 0)
+    """[N] Whether each start is kept out of training. The game's initial position never is.
+
+    It depends on the position alone, so that no order of moves, move number or seed can bring one in.
+    """
+    game = starts.game
+    keys = game.fingerprint(starts.state)
+    return (noise.below(noise.mix(keys, 0), _HELD_OUT) == 0) & (keys != game.fingerprint(game.parse([None])))
 
 
 def held_out_starts(game: Game, plies: tuple[int, int] | None, count: int) -> Starts:
@@ -62,19 +68,46 @@ class Pools:
         self.given = given
         if given is None and config.file:
             self.given = Starts.from_file(game, Path(config.file), plies=config.plies, count=_FROM_FILE, skips=skips)
+        self._released = torch.zeros(0, dtype=torch.int64)  # Fingerprints of held-out positions that may be drawn.
+
+    def release_file(self, evaluation: EvaluationConfig) -> None:
+        """If all of the file's positions are held out, allow those that this run is not measured on."""
+        if self.given is None or not is_held_out(self.given).all():
+            return
+        game = self.given.game
+        measured = held_out_starts(game, None if evaluation.endgames else evaluation.plies, evaluation.positions)
+        if evaluation.endgames:
+            measured += held_out_starts(game, None, max(1, evaluation.games))
+        keys = game.fingerprint(self.given.state)
+        self._released = keys[~torch.isin(keys, game.fingerprint(measured.state))]
+
+    def summary(self, origin: str | None = None) -> str:
+        """What is used of the file. `origin` says how the `given` starts were chosen."""
+        assert self.given is not None
+        low, high = self.config.plies
+        origin = origin or f"a uniform sample of at most {_FROM_FILE:,}; of whole games, plies {low}–{high}"
+        held_out = int((~self._usable(self.given)).sum())
+        return f"Starts: {len(self.given):,} positions of the file ({origin}), {held_out:,} of them held out."
 
     def draw(self, seed: int, count: int | None = None) -> Starts:
         """About `count` starts, or `positions.count`: those that are held out are dropped."""
+        for attempt in range(_DRAWS):
+            pool = self._mix(derive(seed, -attempt) if attempt else seed, count or self.config.count)
+            if (usable := self._usable(pool)).any():
+                return pool.where(usable)
+        raise InputError("every start is held out to measure the run: add positions, or change evaluation.plies")
+
+    def _usable(self, starts: Starts) -> Tensor:
+        return ~is_held_out(starts) | torch.isin(starts.game.fingerprint(starts.state), self._released)
+
+    def _mix(self, seed: int, count: int) -> Starts:
         config = self.config
-        count = count or config.count
         given = 0 if self.given is None else round(count * (1 - config.random_share))
         parts = [self._played(count - given, derive(seed, 0))] if given < count else []
         if self.given is not None and given:
             picks = torch.randint(len(self.given), (given,), generator=torch.Generator().manual_seed(derive(seed, 1)))
             parts.append(self.given.take(picks).play_on(config.random_plies, seed=derive(seed, 2)))
-        pool = sum(parts[1:], parts[0])
-        seen = ~is_held_out(pool)
-        return pool.where(seen) if seen.any() else pool
+        return sum(parts[1:], parts[0])
 
     def _played(self, count: int, seed: int) -> Starts:
         config = self.config

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from itertools import islice
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from llmenv.common.files.records import sample
 from llmenv.common.files.skips import Skips
 from llmenv.games.game import Game
 from llmenv.games.history import MARKS
@@ -19,6 +19,7 @@ from llmenv.training.config.settings import RewardConfig
 from llmenv.transforms.rewards import Term, Turn, Turns, check
 
 MAX_PUZZLES = 50_000
+"""Puzzles kept from a file: a uniform sample, if it has more."""
 MAX_REGRET = 3.0
 """In pawns. A worse move costs no more."""
 POTENTIAL_LIMIT = 30.0
@@ -99,7 +100,7 @@ class PuzzleReward:
     """1 for a move that solves a puzzle or leads on in it. `starts` are the positions with the solver to move."""
 
     def __init__(self, game: Game, path: Path, skips: Skips) -> None:
-        puzzles = islice(game.read_puzzles(path, skips), MAX_PUZZLES)
+        puzzles = sample(game.read_puzzles(path, skips), MAX_PUZZLES, seed=0)
         self._puzzles = {position: puzzle for puzzle in puzzles for position in puzzle.positions()}
         starts = Starts.of(game, list(self._puzzles))
         self.starts = starts.where(starts.state.ending == 0)

@@ -1,9 +1,14 @@
 import chess
+import pytest
 
+from llmenv import InputError
 from llmenv.common.files.skips import Skips
+from llmenv.games import Starts
 from llmenv.games.chess import Chess
+from llmenv.training.collection import rewards
 from llmenv.training.collection.positions import Pools, held_out_starts
 from llmenv.training.config.settings import PositionsConfig
+from tests.support.runs import build
 
 
 def epds(starts):
@@ -37,3 +42,35 @@ def test_won_endings_are_valid_and_held_out_from_the_pool():
     assert all(board.occupied_co[not board.turn].bit_count() == 1 for board in boards)
     assert {board.turn for board in boards} == {chess.WHITE, chess.BLACK}
     assert epds(held_out_starts(Chess(), None, 100)).isdisjoint(epds(pool))
+
+
+def renumbered(starts):
+    return [f"{epd} 0 1" for epd in sorted(epds(starts))]
+
+
+def test_a_move_number_does_not_bring_a_held_out_position_into_training(tmp_path):
+    unseen = held_out_starts(Chess(), (2, 2), 20)
+    (tmp_path / "starts.fen").write_text("\n".join([*renumbered(unseen), chess.STARTING_FEN]))
+    pools = Pools(Chess(), PositionsConfig(file=str(tmp_path / "starts.fen")), Skips())
+    # A pool of one is usually all held out at first.
+    assert epds(pools.draw(0, 200)) == epds(pools.draw(0, 1)) == {chess.Board().epd()}
+    assert f"{len(epds(unseen))} of them held out" in pools.summary()
+
+
+def test_a_file_of_held_out_positions_trains_only_on_those_that_the_run_is_not_measured_on(tmp_path):
+    measured, others = held_out_starts(Chess(), (1, 6), 4), held_out_starts(Chess(), (20, 20), 1)
+    (path := tmp_path / "starts.fen").write_text("\n".join(renumbered(measured + others)))
+    assert epds(build(**{"positions.file": path}).pools.draw(0)) == epds(others)
+    path.write_text("\n".join(renumbered(measured)))
+    with pytest.raises(InputError, match="every start is held out"):
+        build(**{"positions.file": path})
+
+
+def test_puzzles_over_the_limit_are_sampled_from_the_whole_file(tmp_path, monkeypatch):
+    boards = [chess.Board(fen) for fen in Starts.random(Chess(), (8, 8), count=60).state.fens()]
+    (tmp_path / "a.epd").write_text(
+        "\n".join(f"{each.epd()} bm {min(map(each.san, each.legal_moves))};" for each in boards)
+    )
+    monkeypatch.setattr(rewards, "MAX_PUZZLES", 20)
+    kept = epds(rewards.PuzzleReward(Chess(), tmp_path / "a.epd", Skips()).starts)
+    assert len(kept) == 20 and kept & {each.epd() for each in boards[40:]}
