@@ -45,7 +45,7 @@ def test_python_examples_run(page, tmp_path, monkeypatch):
 def test_recipes_in_the_docs_load(page, tmp_path):
     for text in blocks(page, "toml"):
         (tmp_path / "recipe.toml").write_text(text)
-        assert load_recipe(tmp_path / "recipe.toml", {}).format_version == 1
+        assert load_recipe(tmp_path / "recipe.toml", {}).format_version == 2
 
 
 def test_commands_in_the_docs_parse():

@@ -17,6 +17,8 @@ MAX_CHARACTERS = 100_000
 _BUDGETS = ("minutes", "iterations")
 _CHAT_OPTIONS = "prompt.chat_options."
 _FILES = ("positions.file", "warmup.file")
+_SHARES = ("random_share", "random_plies", "greedy_share", "winning_share", "endgame_share")
+_FILE_PLIES = (0, 200)  # Later positions can outgrow a model's context in a transcript.
 
 
 def built_in() -> list[str]:
@@ -26,16 +28,42 @@ def built_in() -> list[str]:
 def load_recipe(recipe: str | Path, overrides: Mapping[str, Any]) -> TrainConfig:
     """The settings of a built-in recipe or a TOML file, with dotted `overrides` such as `ppo.lr`."""
     if str(recipe) in built_in():
-        values = _read(BUILT_IN / f"{recipe}.toml")
+        base, own = _built_in(str(recipe)), {}
     elif Path(recipe).expanduser().exists() or Path(recipe).suffix:
-        values = _read(Path(recipe).expanduser())
+        own = _read(Path(recipe).expanduser())
+        unbased = "base" not in own and Path(recipe).expanduser().resolve().parent == BUILT_IN.resolve()
+        base = {} if unbased else _built_in(own.pop("base", "moves"), recipe)
     else:
         raise InputError(f"unknown recipe {str(recipe)!r}: give a TOML file or one of {', '.join(built_in())}")
-    return validate(values, overrides, str(recipe))
+    stated = own | flatten(overrides)
+    if stated.get("positions.file"):  # The file replaces the base's mix of starts.
+        base = {key: value for key, value in base.items() if key.removeprefix("positions.") not in _SHARES}
+        if not stated.get("positions.random_share"):  # Random play keeps the plies that suit the base.
+            base["positions.plies"] = _FILE_PLIES
+    return _settings(_overlay(base, own), overrides, str(recipe))
 
 
 def validate(values: Mapping[str, Any], overrides: Mapping[str, Any], source: str) -> TrainConfig:
-    """Settings from dotted `values`, which came from `source`."""
+    """A stored run's settings, from the dotted `values` in `source`."""
+    config = _settings(values, overrides, source)
+    return _from_version_1(config) if values.get("format_version") == 1 else config
+
+
+def _from_version_1(config: TrainConfig) -> TrainConfig:
+    """The same prompts and answers as the run was started with."""
+    from llmenv.policies.lm.loading import read_card
+    from llmenv.prompts import upgrade_prompt
+
+    prompt, model = config.prompt, config.model
+    usual = read_card(model.name).format if model.name and prompt.text else model.format
+    old = prompt.model_dump(include={"system", "follow_up", "feedback"})
+    old |= {"template": prompt.text, "format": prompt.format or usual}
+    changes = {name: value for name, value in upgrade_prompt(old).items() if value != old[name]}
+    changes["text"] = changes.pop("template", prompt.text)
+    return config.model_copy(update={"prompt": prompt.model_copy(update=changes)})
+
+
+def _settings(values: Mapping[str, Any], overrides: Mapping[str, Any], source: str) -> TrainConfig:
     version = values.get("format_version", FORMAT_VERSION)
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(f"{source} has format version {version}, which needs a newer llmenv")
@@ -55,7 +83,7 @@ def validate(values: Mapping[str, Any], overrides: Mapping[str, Any], source: st
         section, _, name = key.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[name] = value
     try:
-        return TrainConfig(**nested)
+        return TrainConfig(**nested).model_copy(update={"format_version": FORMAT_VERSION})
     except ValidationError as error:
         problem = error.errors()[0]
         key, cause = ".".join(map(str, problem["loc"][:2])), problem["msg"].removeprefix("Value error, ")
@@ -96,12 +124,14 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: not valid TOML: {error}") from None
     if not values:
         raise InputError(f"{path}: the recipe is empty")
-    if path.parent == BUILT_IN and "base" not in values:
-        return values
-    base = values.pop("base", "moves")
-    if base not in built_in():
-        raise InputError(f"{path}: base must be one of {', '.join(built_in())}, not {base!r}")
-    return _overlay(_read(BUILT_IN / f"{base}.toml"), values)
+    return values
+
+
+def _built_in(name: object, source: str | Path = "") -> dict[str, Any]:
+    if name not in built_in():
+        raise InputError(f"{source}: base must be one of {', '.join(built_in())}, not {name!r}")
+    values = _read(BUILT_IN / f"{name}.toml")
+    return _overlay(_built_in(values.pop("base")), values) if "base" in values else values
 
 
 def _overlay(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

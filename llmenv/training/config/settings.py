@@ -6,7 +6,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 
 from llmenv.common.limits import MAX_GAMES, MAX_MOVES, MAX_ROWS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def _ordered(plies: tuple[int, int]) -> tuple[int, int]:

@@ -1,9 +1,10 @@
 import pytest
 
 from llmenv import InputError
-from llmenv.training.config.recipe import built_in, flatten, load_recipe, parse_override
+from llmenv.games import Starts
+from llmenv.training.config.recipe import built_in, flatten, load_recipe, parse_override, validate
 from llmenv.training.config.settings import TrainConfig
-from tests.support.runs import ROOT
+from tests.support.runs import ROOT, build
 
 RECIPE = 'base = "openings"\niterations = 7\n\n[ppo]\nlr = 3e-5  # Süß\n\n[positions]\nfile = "games.pgn"\n'
 
@@ -31,7 +32,7 @@ def test_a_file_builds_on_its_base(tmp_path, encoding, end):
         ("[ppo]\nenvs = true", "cannot be true or false"),
         ("[ppo]\nenvs = 12", "multiple of ppo.group"),
         ("minutes = 1\niterations = 1", "not both"),
-        ("format_version = 2", "newer llmenv"),
+        ("format_version = 3", "newer llmenv"),
         ("[positions]\nplies = [9, 1]", "low <= high"),
         ("# Nothing\n", "empty"),
     ],
@@ -50,3 +51,31 @@ def test_overrides_are_toml_or_text():
 def test_every_setting_is_documented():
     page = (ROOT / "docs" / "recipes.md").read_text()
     assert [key for key in flatten(TrainConfig(iterations=0).model_dump()) if f"`{key}`" not in page] == []
+
+
+def test_a_file_replaces_the_bases_mix_of_starts_but_not_the_users(tmp_path):
+    def positions(recipe, **settings):
+        settings = {f"positions.{name}": value for name, value in settings.items()}
+        return load_recipe(recipe, settings | {"positions.file": "mine.pgn"}).positions
+
+    for name in built_in():
+        found = positions(name)
+        assert (found.plies, found.random_plies, found.random_share) == ((0, 200), (0, 0), 0)
+        assert found.greedy_share == found.endgame_share == 0
+    (tmp_path / "mine.toml").write_text('base = "openings"\n[positions]\nplies = [2, 4]\nrandom_plies = [0, 1]')
+    found = positions(tmp_path / "mine.toml")
+    assert (found.plies, found.random_plies) == ((2, 4), (0, 1))
+    assert positions("openings", random_share=0.5).plies == (0, 9)
+
+
+def test_a_run_stored_in_version_1_keeps_its_mix_its_misspelling_and_its_notation():
+    stored = flatten(load_recipe("moves", {"positions.file": "mine.pgn"}).model_dump())
+    stored |= {"format_version": 1, "positions.random_share": 0.6, "positions.plies": [0, 9]}
+    config = validate(
+        stored | {"prompt.text": "{postion} {legal_moves}"}, {"positions.file": "mine.pgn"}, "recipe.json"
+    )
+    assert (config.positions.random_share, config.positions.plies) == (0.6, (0, 9))
+    assert validate(flatten(config.model_dump()), {}, "recipe.json") == config
+    player = build(**{"prompt.text": config.prompt.text, "prompt.format": config.prompt.format}).validator.player
+    assert player.renderer.notation is player.game.notation("san")
+    assert "{postion} Na3" in player.tokenizer.decode(player.prompts(Starts.of(player.game))[0])
