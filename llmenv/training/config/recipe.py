@@ -128,6 +128,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _built_in(name: object, source: str | Path = "") -> dict[str, Any]:
+    name = "games" if name == "strong" else name  # Its name in version 1.
     if name not in built_in():
         raise InputError(f"{source}: base must be one of {', '.join(built_in())}, not {name!r}")
     values = _read(BUILT_IN / f"{name}.toml")

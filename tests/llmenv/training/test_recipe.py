@@ -79,3 +79,8 @@ def test_a_run_stored_in_version_1_keeps_its_mix_its_misspelling_and_its_notatio
     player = build(**{"prompt.text": config.prompt.text, "prompt.format": config.prompt.format}).validator.player
     assert player.renderer.notation is player.game.notation("san")
     assert "{postion} Na3" in player.tokenizer.decode(player.prompts(Starts.of(player.game))[0])
+
+
+def test_a_recipe_whose_base_is_strong_builds_on_games(tmp_path):
+    (tmp_path / "mine.toml").write_text('format_version = 1\nbase = "strong"')
+    assert load_recipe(tmp_path / "mine.toml", {}) == load_recipe("games", {})
