@@ -12,7 +12,7 @@ def prompt_rows(renderer: Renderer, starts: Starts) -> list[dict[str, Any]]:
     """For each start, its `prompt` (messages in a chat format, and otherwise text) and its position."""
     games = Games(starts.game, len(starts), starts, capacity=0, in_order=True)
     conversations = renderer.ask(games, range(len(starts)), [[]] * len(starts))
-    opener = renderer.opener * renderer.opens
+    opener = renderer.opener if renderer.opens else ""
     return [
         {"prompt": as_dicts(each) if renderer.chat else each[0].content + opener, starts.game.position_name: position}
         for each, position in zip(conversations, starts.game.describe(starts.state), strict=True)

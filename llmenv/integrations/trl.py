@@ -3,10 +3,13 @@
 import json
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from llmenv.catalog import find_game
 from llmenv.common.errors import InputError
@@ -21,7 +24,7 @@ from llmenv.integrations.rows import prompt_rows
 from llmenv.policies.lm.contexts import Edits
 from llmenv.policies.lm.model import LanguageModel
 from llmenv.policies.lm.policy import ModelPolicy
-from llmenv.training.collection.positions import Pools, derive
+from llmenv.training.collection.positions import Pools, derive, is_held_out
 from llmenv.training.config.settings import PositionsConfig
 from llmenv.transforms import rewards as built_in
 from llmenv.transforms.env import TokenEnv
@@ -35,6 +38,9 @@ if TYPE_CHECKING:
 __all__ = ["dataset", "game_reward", "reward_functions", "rollout_func"]
 
 RewardFunction = Callable[..., list[float]]
+
+_SAMPLING = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0, "generation_kwargs": {}}
+"""The settings of `GRPOConfig` that `rollout_func` cannot follow, with the values that turn them off."""
 
 
 def dataset(
@@ -58,9 +64,11 @@ def dataset(
     check_counts(size=size)
     rules = find_game(game)
     renderer = find_renderer(rules, format)
-    config = PositionsConfig.model_construct(file=str(positions or ""), plies=plies, count=size + size // 4 + 16)
-    pools = Pools(rules, config, Skips())
-    starts = pools.draw(derive(seed, 0))
+    count = size + size // 4 + 16
+    if positions:
+        starts = _without_held_out(Starts.from_file(rules, Path(positions), plies=plies, count=count, seed=seed), seed)
+    else:
+        starts = Pools(rules, PositionsConfig.model_construct(plies=plies, count=count), Skips()).draw(derive(seed, 0))
     starts = starts.take(torch.arange(size) % len(starts))
     name = renderer.name or (json.dumps(renderer.style.to_dict()) if isinstance(renderer.style, Template) else "")
     rows = zip(prompt_rows(renderer, starts), starts.records(), strict=True)
@@ -113,7 +121,7 @@ def reward_functions(
         reward.__name__ = name
         return reward
 
-    return [function(name) for name in [*terms, *["penalty"] * bool(penalty)]]
+    return [function(name) for name in ([*terms, "penalty"] if penalty else terms)]
 
 
 def rollout_func(data: "Dataset", *, game: str | Game = "chess", **options: Any) -> Callable[[list[Any], Any], Any]:
@@ -121,33 +129,46 @@ def rollout_func(data: "Dataset", *, game: str | Game = "chess", **options: Any)
 
     The options are those of `make`. An illegal move forfeits, since TRL scores one sequence a game and nothing in
     it can be taken back. For the same reason the format must only ever grow, as `pgn` does.
+
+    It follows the trainer's `temperature`, `max_completion_length`, `chat_template_kwargs` and precision, and raises
+    `InputError` for other sampling settings, for tools, and for sharded weights.
     """
     rules = find_game(game)
     columns = data.to_dict()
-    style = options.pop("format", None) or _named_style(rules, columns, [])
+    style = find_style(rules, options.pop("format", None) or _named_style(rules, columns, []))
     records = dict(zip(map(json.dumps, columns["prompt"]), _records(rules, columns), strict=True))
     if options.setdefault("on_illegal", "forfeit") != "forfeit":
         raise InputError("in TRL, on_illegal must be forfeit: a sequence cannot take an attempt back")
+    if options.get("legal_only"):
+        raise InputError("in TRL, legal_only must be off: the trainer scores each token against the whole vocabulary")
+    max_moves = options.setdefault("max_moves", 500)
     calls = 0
 
     def play(prompts: list[Any], trainer: Any) -> dict[str, Any]:
         nonlocal calls
         calls += 1
+        _check_trainer(trainer)
+        if any(json.dumps(prompt) not in records for prompt in prompts):
+            raise InputError("a prompt is not in the data set of rollout_func: give it the evaluation rows too")
+        chosen = style
+        if isinstance(style, Template) and style.chat and trainer.args.chat_template_kwargs:
+            chosen = replace(style, chat_options={**style.chat_options, **trainer.args.chat_template_kwargs})
         lm = trainer.accelerator.unwrap_model(trainer.model)
         seed = derive(trainer.args.seed, trainer.accelerator.process_index, trainer.state.global_step, calls)
         with ExitStack() as cleanup:
             cleanup.callback(lm.train, lm.training)
-            model = LanguageModel(lm.get_base_model() if hasattr(lm, "get_base_model") else lm, bf16=trainer.args.bf16)
+            base = lm.get_base_model() if hasattr(lm, "get_base_model") else lm
+            model = LanguageModel(base, bf16=_uses_bf16(trainer.accelerator))
             starts = Starts.of(rules, [records[json.dumps(prompt)] for prompt in prompts])
             sizes: dict[str, Any] = {
                 "num_envs": len(prompts),
-                "max_context": model.max_context,
+                "max_context": model.max_context - 1,  # Room for the EOS that marks a finished game.
                 "stop_tokens": model.stop_tokens,
             }
             env = make(
                 rules,
                 trainer.processing_class,
-                format=style,
+                format=chosen,
                 positions=starts,
                 seed=seed,
                 device=model.device,
@@ -155,7 +176,9 @@ def rollout_func(data: "Dataset", *, game: str | Game = "chess", **options: Any)
             )
             env.games.in_order = True
             policy = ModelPolicy(model, env, temperature=trainer.args.temperature, legal_only=False, seed=seed)
-            return _play_out(env, policy)
+            return _play_out(
+                env, policy, max_moves, trainer.args.max_completion_length, trainer.processing_class.eos_token_id
+            )
 
     return play
 
@@ -165,18 +188,43 @@ def game_reward(game_reward: Sequence[float], **_: Any) -> list[float]:
     return list(game_reward)
 
 
+def _check_trainer(trainer: Any) -> None:
+    for name, off in _SAMPLING.items():
+        if (value := getattr(trainer.args, name)) not in (None, off):
+            raise InputError(f"rollout_func samples by temperature alone: remove {name}={value!r} from GRPOConfig")
+    if trainer.tools:
+        raise InputError("rollout_func plays games, and calls no tools: remove them from the trainer")
+    deepspeed = trainer.accelerator.state.deepspeed_plugin
+    sharded = any(isinstance(weight, DTensor) for weight in trainer.model.parameters())
+    if sharded or trainer.is_fsdp_enabled or (deepspeed is not None and deepspeed.zero_stage == 3):
+        raise InputError("rollout_func needs whole weights in each process: use DDP, not FSDP, ZeRO-3 or tensor shards")
+
+
+def _uses_bf16(accelerator: Any) -> bool:
+    """Whether the trainer's passes autocast to bfloat16. Its `args.bf16` misses what the launcher has set."""
+    device = accelerator.device.type
+    with accelerator.autocast():
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    if dtype not in (None, torch.bfloat16) or accelerator.mixed_precision == "fp8":
+        raise InputError(f"rollout_func cannot sample in {accelerator.mixed_precision}: train in bf16 or fp32")
+    return dtype is not None
+
+
 @torch.no_grad()
-def _play_out(env: TokenEnv, policy: ModelPolicy) -> dict[str, Any]:
+def _play_out(env: TokenEnv, policy: ModelPolicy, max_moves: int, max_tokens: int | None, eos: int) -> dict[str, Any]:
+    """Each game as one sequence. TRL takes one that does not end in `eos` as clipped, so only those lack it."""
     td = env.reset()
     edits = Edits.read(td)
     prompts = [tokens for _, tokens in edits.lists()]
     # For each token of a game: its id, its log-probability, and whether the model sampled it.
     games: list[list[tuple[int, float, int]]] = [[] for _ in prompts]
     total = torch.zeros(len(prompts), device=env.device)
-    while (active := edits.count.nonzero()[0].tolist()) != []:
+    made = torch.zeros_like(total)
+    while (active := env.games.live.nonzero().flatten().tolist()) != []:
         td = env.step(policy.act(td, edits))
         sampled = list(zip(td["action"].tolist(), td["action_log_prob"].tolist(), strict=True))
         total += td["next", "reward"][:, 0]
+        made += td["next", "moved"][:, 0]
         td = env.step_mdp(td)
         edits = Edits.read(td)
         following = edits.lists()
@@ -188,10 +236,25 @@ def _play_out(env: TokenEnv, policy: ModelPolicy) -> dict[str, Any]:
                 raise InputError("this format rewrites its context, but TRL needs one that only grows, such as pgn")
             # A token that only ended a move gives way to the env's own, unless the game ends with it.
             kept = tokens[0] == token if tokens else not repeated
-            games[row] += [(token, log_prob, 1)] * kept + [(each, 0.0, 0) for each in tokens[kept:]]
+            games[row] += ([(token, log_prob, 1)] if kept else []) + [(each, 0.0, 0) for each in tokens[kept:]]
+        if max_tokens is not None:
+            full = torch.tensor([len(game) >= max_tokens for game in games], device=env.device)
+            env.games.cut = env.games.cut | (full & env.games.live)
+    games = [game[:max_tokens] for game in games]
+    for game, finished in zip(games, (env.games.terminated | (made >= max_moves)).tolist(), strict=True):
+        if not game or (finished and game[-1][0] != eos):
+            game.append((eos, 0.0, 0))
     ids, log_probs, masks = ([[step[part] for step in game] for game in games] for part in range(3))
     rewards = {"game_reward": total.tolist(), "pgn": env.pgns()}
     return {"prompt_ids": prompts, "completion_ids": ids, "logprobs": log_probs, "env_mask": masks, **rewards}
+
+
+def _without_held_out(starts: Starts, seed: int) -> Starts:
+    """The starts that may be trained on, shuffled."""
+    rows = (~is_held_out(starts)).nonzero().flatten()
+    if not len(rows):
+        raise InputError("every position of the file is one of those that are held out from training: add more")
+    return starts.take(rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(derive(seed, 0)))])
 
 
 def _records(game: Game, columns: dict[str, Any]) -> tuple[Record, ...]:

@@ -10,7 +10,7 @@ from llmenv.cli import main
 from llmenv.games import Starts
 from llmenv.games.chess import Chess
 from llmenv.integrations.trl import dataset, game_reward, reward_functions, rollout_func
-from llmenv.training.collection.positions import is_held_out
+from llmenv.training.collection.positions import held_out_starts, is_held_out
 from tests.support import chats, models
 
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
@@ -136,3 +136,68 @@ def test_a_files_games_and_puzzles_become_rows_without_repeats():
 def test_rewards_without_positions_are_refused():
     with pytest.raises(InputError, match="column 'fen'"):
         reward_functions()[0](["e4"])
+
+
+def game_trainer(max_moves=21, **settings):
+    """A trainer for Connect Four whose model mostly plays legal moves, its rollout, and a batch of prompts."""
+    lm, tokenizer = small()
+    with torch.no_grad():
+        lm.lm_head.bias = torch.nn.Parameter(torch.full((len(tokenizer),), -30.0))
+        lm.lm_head.bias[tokenizer.convert_tokens_to_ids(["Ġ", *"1234", "</s>"])] = 0
+    data = dataset(size=4, game="connect4", format="transcript", plies=(0, 3))
+    play = rollout_func(data, game="connect4", legal=1.0, max_moves=max_moves)
+    config = trl.GRPOConfig("out", **ON_A_CPU | {"max_steps": 1, "num_generations": 8} | settings)
+    trainer = trl.GRPOTrainer(lm, game_reward, config, data, processing_class=tokenizer, rollout_func=play)
+    return trainer, lambda: play(list(data["prompt"]) * 16, trainer)
+
+
+def test_finished_games_are_not_masked_as_clipped():
+    trainer, _ = game_trainer(max_moves=1, mask_truncated_completions=True, per_device_train_batch_size=32)
+    trainer.train()
+    log = trainer.state.log_history[0]
+    assert log["completions/clipped_ratio"] == 0 and log["grad_norm"] > 0
+
+
+def test_max_completion_length_clips_only_the_games_that_outgrow_it():
+    trainer, play = game_trainer(max_completion_length=None)
+    eos, whole = trainer.processing_class.eos_token_id, play()
+    assert all(ids[-1] == eos for ids in whole["completion_ids"])
+    assert any(mask[-1] == 0 for mask in whole["env_mask"])
+    cut = game_trainer(max_completion_length=3)[1]()["completion_ids"]
+    assert {ids[-1] == eos for ids in cut} == {True, False}
+    for long, short in zip(whole["completion_ids"], cut, strict=True):
+        assert short == long if len(long) <= 4 else short[:3] == long[:3] and short[3:] in ([], [eos])
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"top_k": 5}, {"top_p": 0.9}, {"min_p": 0.1}, {"repetition_penalty": 1.2}, {"generation_kwargs": {"top_k": 2}}],
+    ids=min,
+)
+def test_sampling_settings_that_cannot_be_followed_are_refused(setting):
+    with pytest.raises(InputError, match=f"remove {min(setting)}="):
+        game_trainer(**setting)[1]()
+
+
+def test_the_precision_is_the_accelerators_and_sharded_weights_are_refused(monkeypatch):
+    trainer, play = game_trainer()
+    dtypes = []
+    trainer.model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: dtypes.append(out.dtype))
+    monkeypatch.setattr(trainer.accelerator, "autocast", lambda: torch.autocast("cpu", torch.bfloat16))
+    play()
+    assert dtypes[-1] == torch.bfloat16
+    monkeypatch.setattr(trainer.accelerator, "autocast", lambda: torch.autocast("cpu", torch.float16))
+    with pytest.raises(InputError, match="train in bf16 or fp32"):
+        play()
+    trainer.is_fsdp_enabled = True
+    with pytest.raises(InputError, match="whole weights"):
+        play()
+
+
+def test_a_files_held_out_positions_stay_out_whatever_their_move_number():
+    fens = [f"{chess.Board(fen).epd()} 0 1" for fen in held_out_starts(Chess(), (2, 2), 8).state.fens()]
+    Path("a.fen").write_text("\n".join([*fens, chess.STARTING_FEN]))
+    assert set(dataset(size=16, positions="a.fen")["fen"]) == {chess.STARTING_FEN}
+    Path("a.fen").write_text("\n".join(fens))
+    with pytest.raises(InputError, match="held out"):
+        dataset(positions="a.fen")
