@@ -203,7 +203,12 @@ class Sampling:
         if self.temperature == 0:
             choice = log_probs.argmax(1).take(row)
         else:
-            total = log_probs.softmax(1).cumsum(1).index_select(0, row)
+            probs = log_probs.softmax(1)
+            total = probs.cumsum(1).index_select(0, row)
             choice = torch.searchsorted(total, uniform[:, None] * total[:, -1:]).squeeze(1)
             choice = choice.clamp(max=total.shape[1] - 1)
+            # A parallel sum, as on CUDA, can rise by a rounding error at a token that has no probability.
+            impossible = probs.take(row * probs.shape[1] + choice) == 0
+            if not self.compact or impossible.any():
+                choice = torch.where(impossible, probs.argmax(1).take(row), choice)
         return choice, log_probs.take(row * log_probs.shape[1] + choice)
