@@ -110,12 +110,11 @@ def find_player(
         return EndpointPlayer(endpoint, find_renderer(game, chosen), temperature=temperature, attempts=attempts)
 
     from llmenv.policies.lm.loading import load_model
+    from llmenv.policies.lm.model import has_bf16
     from llmenv.policies.lm.player import ModelPlayer
 
     device = game.device if device is None else find_device(device)
-    lm, tokenizer, card, value_head = load_model(
-        name, device, torch.bfloat16 if device.type == "cuda" else torch.float32
-    )
+    lm, tokenizer, card, value_head = load_model(name, device, torch.bfloat16 if has_bf16(device) else torch.float32)
     chosen = style(card.format if card.game in (None, game.name) else None, bool(tokenizer.chat_template))
     found = ModelPlayer(lm, tokenizer, game, chosen, temperature=temperature, legal_only=legal_only, attempts=attempts)
     if value_head is not None:

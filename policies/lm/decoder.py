@@ -35,7 +35,7 @@ class Decoder:
         sampled = torch.cat(self._samples)
         if self._sampled is None or not torch.equal(sampled, self._sampled):
             self.invalidate()
-            self.model.drop_casts()
+            self.model.refresh_casts()
         self._sampled = sampled
 
     def defer(self, edits: Edits) -> None:

@@ -9,8 +9,9 @@ from textwrap import shorten
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import logging
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import find_adapter_config_file, logging
 
 from llmenv.common.errors import InputError
 from llmenv.games.styles import Template
@@ -35,7 +36,8 @@ class Loaded(NamedTuple):
 
 
 def load_tokenizer(name: str | Path) -> Any:
-    source = _locate(name)
+    with _explained("tokenizer", name):
+        source = _source(name, merge=True)
     if (base := adapter_base(source)) and not any(Path(source).glob("tokenizer*")):
         return load_tokenizer(base)
     with _explained("tokenizer", name):
@@ -48,16 +50,17 @@ def load_model(
     """A model by Hugging Face name, folder or run folder. Pickled weights and remote code are refused.
 
     An adapter is laid over its base model. The default is to `merge` it only in float32, since fewer bits would round
-    most of it away. For the same reason, a run's `adapter/` then stands in for its `model/`.
+    most of it away. Unless it is merged, a run's `adapter/` stands in for its `model/`. Whatever `dtype` is asked for,
+    a model that `needs_float32` gets it.
     """
     from safetensors.torch import load_file
 
     merge = dtype == torch.float32 if merge is None else merge
-    source = _locate(name)
-    if not merge and (adapter := Path(name).expanduser() / "adapter").is_dir():
-        source = str(adapter)
-    head = Path(source) / VALUE_HEAD
+    if dtype != torch.float32 and needs_float32(name, merge=merge):
+        dtype = torch.float32
     with _explained("model", name):
+        source = _source(name, merge)
+        head = Path(source) / VALUE_HEAD
         if base := adapter_base(source):
             lm = _with_adapter(load_model(base, torch.device("cpu"), dtype, merge=True).lm, source, merge)
         else:
@@ -67,6 +70,18 @@ def load_model(
                 raise ValueError(f"its weights lack {min(report['missing_keys'])}")
         value_head = load_file(head) if head.is_file() else None
     return Loaded(lm.to(device), load_tokenizer(source), read_card(name), value_head)
+
+
+def needs_float32(name: str | Path, *, merge: bool) -> bool:
+    """Whether bfloat16 could round an update away: an adapter is merged on loading, or the weights are float32.
+
+    Those may be a bfloat16 model with a merged adapter, as in every model folder of a run with LoRA.
+    """
+    with _explained("model", name):
+        source = _source(name, merge)
+        if base := adapter_base(source):
+            return merge or needs_float32(base, merge=True)
+        return AutoConfig.from_pretrained(source, trust_remote_code=False).dtype == torch.float32
 
 
 def adapter_base(source: str) -> str | None:
@@ -145,6 +160,17 @@ def _save_rest(folder: Path, model: Loaded) -> None:
         "format": style.to_dict() if isinstance(style, Template) else style,
     }
     (folder / CARD).write_text(json.dumps(card, indent=2) + "\n", encoding="utf-8")
+
+
+def _source(name: str | Path, merge: bool) -> str:
+    """Where a model's weights are. An adapter on the hub is downloaded, and then read like any other."""
+    source = _locate(name)
+    if not merge and (adapter := Path(name).expanduser() / "adapter").is_dir():
+        return str(adapter)
+    if not Path(source).is_dir() and find_adapter_config_file(source):
+        files = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
+        return snapshot_download(source, allow_patterns=files, ignore_patterns="*/*")
+    return source
 
 
 def _locate(name: str | Path) -> str:

@@ -23,6 +23,14 @@ _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBac
 """Not cuDNN, which builds a plan for each new shape: nearly every pass has one."""
 
 
+def has_bf16(device: torch.device) -> bool:
+    """Whether this is a GPU that multiplies in bfloat16. Older ones only emulate it, more slowly than float32."""
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 class LanguageModel(nn.Module):
     """Wraps a Hugging Face causal LM, with dropout off.
 
@@ -33,7 +41,7 @@ class LanguageModel(nn.Module):
 
     Args:
         max_context: The longest context that will be used. The default is the model's limit, up to 4,096.
-        bf16: Multiply in bfloat16. The default is to do so on CUDA.
+        bf16: Multiply in bfloat16. The default is to do so for bfloat16 weights on a GPU that has it.
     """
 
     def __init__(self, lm: Any, *, max_context: int | None = None, bf16: bool | None = None) -> None:
@@ -55,7 +63,7 @@ class LanguageModel(nn.Module):
         self.slow = ""
         self._frozen_head: Tensor | None = None
         self.slow = why_slow(self.lm, self.max_context, self._fast_logits)
-        self.bf16 = self.device.type == "cuda" if bf16 is None else bf16
+        self.bf16 = (has_bf16(self.device) and lm.dtype == torch.bfloat16) if bf16 is None else bf16
 
     @property
     def device(self) -> torch.device:
@@ -161,8 +169,10 @@ class LanguageModel(nn.Module):
             self._frozen_head = weight.float()
         return self._frozen_head
 
-    def drop_casts(self) -> None:
-        self._frozen_head = None
+    def refresh_casts(self) -> None:
+        """Cast the output layer again, in place: a captured graph keeps the address of the cast."""
+        if self._frozen_head is not None:
+            self._frozen_head.data.copy_(self.lm.get_output_embeddings().weight.data)
 
     def value(self, features: Tensor) -> Tensor:
         """[N] Features are scaled first: those of pretrained models can be in the hundreds."""

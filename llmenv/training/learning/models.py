@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from llmenv.common.errors import InputError
 from llmenv.games.game import Game
 from llmenv.games.styles import Style
-from llmenv.policies.lm.loading import Card, Loaded, import_peft, load_model, save_adapter, save_model
-from llmenv.policies.lm.model import LanguageModel
+from llmenv.policies.lm.loading import Card, Loaded, import_peft, load_model, needs_float32, save_adapter, save_model
+from llmenv.policies.lm.model import LanguageModel, has_bf16
 from llmenv.policies.lm.tiny import tiny_model, tiny_tokenizer
 from llmenv.training.config.settings import TrainConfig
 
@@ -24,12 +24,14 @@ def build_model(config: TrainConfig, game: Game, style: Style) -> tuple[Language
     """The model to train, and its tokenizer. New weights follow from the seed alone, on every rank."""
     options = config.model
     value_head = None
-    cuda = game.device.type == "cuda"
+    # Multiplying in bfloat16 rounds the weights too, in whatever type they are kept.
+    auto = config.precision == "auto" and not (options.name and needs_float32(options.name, merge=not options.lora))
+    bf16 = config.precision == "bf16" or (auto and has_bf16(game.device))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed % 2**63)
         if options.name:
             # Weights that are never updated need no float32 copy.
-            dtype = torch.bfloat16 if cuda and options.lora and config.precision != "fp32" else torch.float32
+            dtype = torch.bfloat16 if bf16 and options.lora and has_bf16(game.device) else torch.float32
             lm, tokenizer, _, value_head = load_model(options.name, torch.device("cpu"), dtype, merge=not options.lora)
         else:
             tokenizer = tiny_tokenizer(game, style)
@@ -38,7 +40,7 @@ def build_model(config: TrainConfig, game: Game, style: Style) -> tuple[Language
         if options.lora:
             _add_lora(lm, options.lora)
         model = LanguageModel(lm.to(game.device))
-    model.bf16 = config.precision == "bf16" or (config.precision == "auto" and (cuda or _cpu_gains(model)))
+    model.bf16 = bf16 or (auto and game.device.type == "cpu" and _cpu_gains(model))
     if value_head is not None:
         model.value_head.load_state_dict(value_head)
     if not options.train_embeddings:
