@@ -16,6 +16,7 @@ from llmenv.games.games import Games
 from llmenv.games.starts import Starts
 from llmenv.transforms.append import AppendToken
 from llmenv.transforms.base import GameTransform
+from llmenv.transforms.compiling import compile_method
 from llmenv.transforms.formats import Format
 from llmenv.transforms.mask import LegalMask
 from llmenv.transforms.prompt import Prompt
@@ -135,9 +136,8 @@ class TokenEnv(TransformedEnv):
     def compile_step(self, **options: Any) -> None:
         """Run `step` as one graph of `torch.compile`, and `restart` as another unless other transforms are added."""
         self.check_compilable()
-        options = {"fullgraph": True, "dynamic": False, **options}
-        self._compiled = torch.compile(self._step_rows, **options)
-        self._compiled_restart = torch.compile(self._restart_rows, **options)
+        self._compiled = compile_method(self._step_rows, lambda: self.format.width, **options)
+        self._compiled_restart = compile_method(self._restart_rows, lambda: self.format.width, **options)
 
     def check_compilable(self) -> None:
         hosts = [type(each).__name__ for each in self.transform if getattr(each, "on_host", False)]

@@ -1,6 +1,7 @@
 """A rollout whose whole token step is one graph: the model, sampling, the env's step and its resets."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,14 +9,19 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from llmenv.games import noise
+from llmenv.games.stateful import Stateful
 from llmenv.policies.lm.contexts import Edits
 from llmenv.policies.lm.policy import ModelPolicy
+from llmenv.policies.lm.rival import StaticPlayer
 from llmenv.policies.lm.static import StaticDecoder
+from llmenv.training.collection.opponents import Opponents
 from llmenv.training.collection.replay import Capture, Replay, cuda_graph, no_capture
 from llmenv.training.collection.rollout import Rollout, Step, hold_edits, pack_edit, stack
+from llmenv.transforms.compiling import compile_method
 from llmenv.transforms.env import TokenEnv
 from llmenv.transforms.formats.base import lengths
 from llmenv.transforms.lexicon import Lexicon
+from llmenv.transforms.opponent import Opponent
 
 CHECK_EVERY = 24
 """Steps between looks at whether every game is over, when they are played out."""
@@ -36,10 +42,11 @@ class GraphRollout(Rollout):
         policy.sampling.compact = False
         self.decoder = StaticDecoder(policy.model, len(env.games), 1)
         self.cycle = (env.format.chunk, *[1] * (_usual_tokens(env.format.reader.lexicon) - 1))
-        self.token_step = torch.compile(self._token_step, fullgraph=True, dynamic=False)
-        self.capture: Capture = cuda_graph if env.device.type == "cuda" else no_capture
+        self.token_step = compile_method(self._token_step, lambda: (self._captured_for[1], env.format.width))
+        self.capture: Capture = partial(cuda_graph, env.device) if env.device.type == "cuda" else no_capture
         self.replay: Replay | None = None
         self._settings = settings
+        self._league = _league_state(env)
         self._captured_for: tuple[Any, object] = (None, None)
 
     @torch.no_grad()
@@ -125,6 +132,7 @@ class GraphRollout(Rollout):
     def _state(self) -> dict[str, Any]:
         sums = {name: getattr(self, name) for name in ("move_nll", "episode_return", "episode_length")}
         parts = {"env": self.env.step_state(), "decoder": self.decoder.state_dict(), "key": self.policy.key}
+        parts["league"] = {number: Stateful.state_dict(each) for number, each in enumerate(self._league)}
         return parts | {"sums": sums, "observation": self.observation.to_dict()}
 
     def _load(self, state: dict[str, Any]) -> None:
@@ -133,6 +141,16 @@ class GraphRollout(Rollout):
         self.policy.key = state["key"]
         self.observation = TensorDict(state["observation"], self.env.batch_size, device=self.env.device)
         vars(self).update(state["sums"])
+        for number, each in enumerate(self._league):
+            Stateful.load_state_dict(each, state["league"][number])
+
+
+def _league_state(env: TokenEnv) -> list[Stateful]:
+    """The parts of the model's frozen copies whose tensors a step reads and then replaces."""
+    players = [each.player for each in env.transform if isinstance(each, Opponent)]
+    leagues = [each.league for each in players if isinstance(each, Opponents) and each.league]
+    copies = [each for league in leagues for each in league.players if isinstance(each, StaticPlayer)]
+    return [part for each in copies for part in (each.decoder, each.constraint._append)]
 
 
 def _usual_tokens(lexicon: Lexicon) -> int:

@@ -15,9 +15,10 @@ def no_capture(work: Work) -> Work:
     return work
 
 
-def cuda_graph(work: Work) -> Work:
+def cuda_graph(device: torch.device, work: Work) -> Work:
+    """Torch's default stream for captures lies on whichever device was current at the process's first one."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):
         work()
     return graph.replay
 
@@ -52,6 +53,7 @@ class Replay:
     def _run(self) -> None:
         self._result = _clone(self._work())  # Parts of it may be buffers, which are about to change.
         self.resume()
+        torch.clear_autocast_cache()  # Inside a caller's autocast, a capture would read casts that are later freed.
 
     def resume(self) -> None:
         """Move the current state into the buffers."""
