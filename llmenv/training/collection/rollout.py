@@ -113,6 +113,7 @@ class Rollout:
         env, games = self.env, self.env.games
         choices = games.state.count
         ply = games.played.clamp(max=games.capacity)[:, None]
+        answering = td.get("answering")[:, 0] if "answering" in td else env.format.reader.answering()
         after = env.advance(td.copy().set("stepping", valid))
         step = {key: after.get(key)[:, 0] for key in ("reward", "done", "terminated", "moved", "illegal", *self._terms)}
         step |= {
@@ -130,8 +131,8 @@ class Rollout:
         if "mask" in td:
             step["mask"] = td.get("mask")
         if "answering" in td:
-            step["answering"] = td.get("answering")[:, 0]
-        move_nll = self.move_nll - torch.where(valid & step.get("answering", valid), step["log_prob"], 0)
+            step["answering"] = answering
+        move_nll = self.move_nll - torch.where(valid if answering is None else valid & answering, step["log_prob"], 0)
         # A token that only ends a move is left out: its many forms say nothing about the move.
         step["move_nll"] = move_nll if self._prefix_free else self.move_nll
         self.move_nll = move_nll * ~(step["moved"] | step["illegal"])

@@ -1,0 +1,38 @@
+import math
+
+import pytest
+import torch
+
+from llmenv.policies.lm.sampling import Sampling
+from tests.support import models
+from tests.support.runs import build
+
+
+def test_variety_counts_the_move_and_not_the_reasoning(tmp_path, monkeypatch):
+    """The model is made to write one reply, in which each token has a probability of a half."""
+    script = models.tokenizer().encode("Hm, a pawn. <e4>", add_special_tokens=False)
+    tokens = iter(script)
+
+    def sample(self, features, inverse, *_):
+        return torch.full_like(inverse, next(tokens)), torch.full(inverse.shape, -math.log(2))
+
+    monkeypatch.setattr(Sampling, "sample", sample)
+    settings = {"model.name": models.save_model(tmp_path), "env.legal_only": False, "ppo.legality": 0.0}
+    settings |= {"prompt.text": "{position}", "prompt.answer": "<{move}>", "prompt.reasoning": 20}
+    metrics = build(**settings, **{"positions.plies": [0, 0], "reward.variety": 1.0, "warmup.steps": 0}).iterate(0)
+    assert metrics["legal_rate"] == 1 and metrics["tokens"] == 8 * len(script)
+    assert metrics["variety"] == pytest.approx(2) and metrics["reward/variety"] == pytest.approx(2 * math.log(2))
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_idle_steps_count_neither_as_tokens_nor_in_the_means(compile, monkeypatch):
+    settings = {"model.format": "pgn", "env.max_moves": 3, "env.opponent": "random", "ppo.minibatches": 1}
+    trainer = build(compile=compile, **settings)
+    with torch.compiler.set_stance("force_eager"):
+        trajectory = trainer.collect(0)
+    monkeypatch.setattr(trainer, "collect", lambda _: trajectory)
+    metrics = trainer.iterate(0)
+    taken = trajectory.place[..., 0] >= 0
+    assert metrics["tokens"] == taken.sum() < taken.numel() and metrics["legal_moves"] == 8 * 3
+    assert metrics["entropy"] == pytest.approx(-float(trajectory.log_prob[taken].mean()))
+    assert metrics["policy_loss"] == pytest.approx(-float(trajectory.advantage[taken].mean()), abs=1e-4)
