@@ -1,14 +1,15 @@
 """The kernels against the tensor rules, which `test_rules.py` holds to python-chess."""
 
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
 
-from llmenv import InputError
+from llmenv import InputError, RunError
 from llmenv.games import Games, noise
-from llmenv.games.chess import Chess
+from llmenv.games.chess import Chess, kernels
 from llmenv.games.chess.launch import compile_for_cuda
 from llmenv.games.chess.tables import tables
 from llmenv.games.rows import Rows
@@ -81,3 +82,24 @@ def test_a_subclass_keeps_its_own_play():
     games = Games(Clockless(), 2)
     games.play(games.random_moves(games.live), torch.tensor([True, False]))
     assert games.state.clock.tolist() == [7, 0]
+
+
+@pytest.mark.parametrize(("kernel", "argument", "field"), [("play", 16, "clock"), ("list", 7, "legal"), ("", 0, "")])
+def test_kernels_are_checked_on_first_use_and_refused_if_one_row_is_wrong(kernel, argument, field, monkeypatch):
+    launch, launches = tables(CPU).launch, []
+
+    def faulty(name, rows, arguments):
+        launches.append(name)
+        refused = launch(name, rows, arguments)
+        if name == kernel:
+            arguments[argument][64:65] += 8  # The first row of a GPU's second block.
+        return refused
+
+    game, state = Chess(), Chess().parse([None])
+    monkeypatch.setattr(tables(CPU), "launch", faulty)
+    monkeypatch.setattr(kernels, "_DIFFERENCES", {})
+    for _ in range(2):
+        launches.clear()
+        with pytest.raises(RunError, match=f"wrong '{field}' on cpu") if kernel else nullcontext():
+            assert game.legal(state, 30).count_nonzero() == 20
+    assert len(launches) <= 1
