@@ -1,5 +1,6 @@
 """Games and devices by name."""
 
+import re
 from importlib import import_module
 
 import torch
@@ -23,17 +24,14 @@ def find_game(game: str | Game, device: str | torch.device = "cpu") -> Game:
 
 
 def find_device(device: str | torch.device) -> torch.device:
-    """A device that exists on this machine, with its index. `auto` is CUDA, or else MPS, or else the CPU."""
+    """A device that exists on this machine, with its index. `auto` is CUDA, or else the CPU."""
     if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    try:
-        device = torch.device(device)
-    except RuntimeError:
-        raise InputError(f"unknown device {device!r}: use cpu, cuda, cuda:N, mps or auto") from None
-    if device.type in ("cpu", "meta"):
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    if not re.fullmatch(r"(cpu|cuda|meta)(:(0|[1-9][0-9]?))?", str(device)):
+        raise InputError(f"unknown device {str(device)!r}: use cpu, cuda, cuda:N or auto")
+    device = torch.device(device)
+    if device.type != "cuda":
         return torch.device(device.type)
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    present = torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
-    if (device.index or 0) >= present:
+    if (device.index or 0) >= (present := torch.cuda.device_count() if torch.cuda.is_available() else 0):
         raise InputError(f"the device {device} is not available: PyTorch finds {present} of that kind here")
     return torch.empty(0, device=device).device

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", help="how a model is prompted (default: as it was trained)")
     parser.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 takes the likeliest token")
     parser.add_argument("--legal-only", action="store_true", help="sample only tokens that continue a legal move")
-    parser.add_argument("--device", default="cpu", metavar="D", help="where a model runs: cpu, cuda, mps or auto")
+    parser.add_argument("--device", default="cpu", metavar="D", help="where a model runs: cpu, cuda or auto")
     parser.add_argument("--seed", type=int, metavar="N", help="make the players' choices repeatable")
 
 
