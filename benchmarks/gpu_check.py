@@ -23,10 +23,10 @@ import torch
 import llmenv
 from benchmarks.env import lean
 from benchmarks.harness import Setup, Work, race
+from llmenv.common.files.writing import write_whole
 from llmenv.policies import RandomLegal
 from llmenv.policies.lm.static import StaticDecoder
 from llmenv.training.builder import Extensions, build_trainer
-from llmenv.training.collection.replay import cuda_graph
 from llmenv.training.config.recipe import load_recipe
 from llmenv.training.progress import Interrupts
 from llmenv.training.reporting.monitor import Monitor
@@ -52,10 +52,9 @@ def tests(setup: Setup, args: argparse.Namespace) -> Figures:
     files = ["games/chess/test_kernels.py", "transforms/test_device.py", "llmenv/training/test_graph.py"]
     options = ["-q", "--tb=short", "-m", "cuda", "--numprocesses", "5", "--maxschedchunk", "1"]
     command = [sys.executable, "-m", "pytest", *options, *(f"tests/{file}" for file in files)]
-    done = subprocess.run(command, capture_output=True, text=True)
+    status = subprocess.run(command).returncode
     yield READY
-    yield {"output": done.stdout[-20_000 if done.returncode else -200 :]}
-    sys.exit(done.returncode)
+    sys.exit(status)
 
 
 def env(games: int, setup: Setup, args: argparse.Namespace) -> Figures:
@@ -74,17 +73,16 @@ def rollout(games: int, setup: Setup, args: argparse.Namespace) -> Figures:
     changes = {"ppo.envs": games, "ppo.steps": 48, "warmup.steps": 0, "evaluation.positions": 1}
     changes |= TINY if args.small else {}
     works = {}
-    for name, compile in {"eager": False, "graph": setup.compile}.items():
+    for name, compile in {"eager": False, "graph": True}.items():
         trainer = _build(setup, changes | {"compile": compile})
         trainer.collect(0)
         works[name] = lambda collector=trainer.collector: int(collector.collect(0).moved.sum())
-    if setup.device.type == "cuda" and setup.compile:
-        works["steps"] = partial(_replayed, trainer.collector.rollout)
-        works["bare"] = _bare(trainer.collector.rollout)
+    graph = trainer.collector.rollout
+    bare = _bare(graph)
     yield READY
-    speeds = race(setup, *works.values())
-    figures = {f"{name}_moves_per_second": speed for name, speed in zip(works, speeds, strict=True)}
-    yield figures | {"peak_megabytes": _peak(setup)}
+    yield _moves_per_second(setup, works)
+    graph.replay.resume()  # Last, as the host's contexts miss these steps.
+    yield _moves_per_second(setup, {"steps": partial(_replayed, graph), "bare": bare})
 
 
 def training(setup: Setup, args: argparse.Namespace) -> Figures:
@@ -114,31 +112,35 @@ def _build(setup: Setup, changes: dict[str, Any]) -> Trainer:
     return build_trainer(config, World(str(setup.device)), Extensions(), ExitStack())[0]
 
 
+def _moves_per_second(setup: Setup, works: dict[str, Work]) -> dict[str, Any]:
+    speeds = zip(works, race(setup, *works.values()), strict=True)
+    return {f"{name}_moves_per_second": speed for name, speed in speeds} | {"peak_megabytes": _peak(setup)}
+
+
+@torch.no_grad()
 def _replayed(rollout: Any) -> float:
-    rollout.replay.resume()
-    moves = sum(step["moved"] for _ in range(CYCLES) for step in rollout.replay())
-    rollout.replay.release()
-    rollout.reset()  # The host's contexts have missed those steps.
-    return int(moves.sum())
+    return int(sum(step["moved"] for _ in range(CYCLES) for step in rollout.replay()).sum())
 
 
 @torch.no_grad()
 def _bare(rollout: Any) -> Work:
-    """The decoder's passes for a move in each row, compiled and replayed without the env or sampling."""
-    decoder = StaticDecoder(rollout.policy.model, len(rollout.env.games), rollout.decoder.capacity)
-    advance = torch.compile(decoder.advance, fullgraph=True, dynamic=False)
-    decoder.tokens.random_(rollout.policy.model.vocabulary_size)
+    """The model's passes and logits for a move in each row, compiled and replayed without the env or sampling."""
+    model, tokens = rollout.policy.model, rollout.policy.sampling.tokens
+    decoder = StaticDecoder(model, len(rollout.env.games), rollout.decoder.capacity)
+    decode = torch.compile(lambda width: model.logits(decoder.advance(width)[0], tokens), fullgraph=True, dynamic=False)
+    decoder.tokens.random_(model.vocabulary_size)
     decoder.length = decoder.length + sum(rollout.cycle)
     empty = decoder.cached
 
     def cycle() -> None:
         decoder.cached = empty
         for width in rollout.cycle:
-            advance(width)
+            decode(width)
 
     cycle()
-    replay = cuda_graph(cycle)
+    replay = rollout.capture(cycle)
 
+    @torch.no_grad()
     def work(cycle: Any = cycle) -> float:  # The graph reads the tensors that `cycle` holds.
         for _ in range(CYCLES):
             replay()
@@ -152,44 +154,90 @@ def _peak(setup: Setup) -> float | None:
 
 
 class _Process:
-    """A part, which waits for a line of input once it is ready."""
+    """A part, which waits for a line of input once it is ready, and adds each figure to a file as it is measured."""
 
     def __init__(self, name: str, folder: Path) -> None:
-        self.out, self.errors = folder / f"{name}.out", folder / f"{name}.errors"
-        command = [sys.executable, "-m", "benchmarks.gpu_check", *sys.argv[1:], "--part", name]
-        variables = {"OMP_NUM_THREADS": "2", "TORCHINDUCTOR_COMPILE_THREADS": "4", **os.environ}
-        with self.out.open("w") as out, self.errors.open("w") as errors:
-            files: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": out, "stderr": errors}
+        self.figures, self.output = folder / f"{name}.jsonl", folder / f"{name}.txt"
+        self.figures.touch()
+        self.stopped = ""
+        command = [sys.executable, "-m", "benchmarks.gpu_check", *sys.argv[1:], "--part", name, "--json", self.figures]
+        variables = {
+            "OMP_NUM_THREADS": "2",
+            "TORCHINDUCTOR_COMPILE_THREADS": "4",
+            "PYTHONUNBUFFERED": "1",
+            **os.environ,
+        }
+        with self.output.open("w") as output:
+            files: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output, "bufsize": 0}
             self.process = subprocess.Popen(command, cwd=ROOT, env=variables, start_new_session=True, **files)
 
-    def lines(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in self.out.read_text().split("\n")[:-1] if line.startswith("{")]
+    def running(self) -> bool:
+        return self.process.poll() is None
 
     def preparing(self) -> bool:
-        return self.process.poll() is None and not self.lines()
+        return self.running() and not self.figures.stat().st_size
 
-    def kill(self) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+    def measure(self) -> None:
+        with suppress(BrokenPipeError):
+            self.process.stdin.write(b"\n")
+
+    def stop(self, reason: str) -> None:
+        if self.running():
+            self.stopped = reason
+        if not self.process.stdin.closed:  # Only once, as the id may be given to another process.
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
+        self.process.stdin.close()
 
-    def finish(self, limit: float) -> dict[str, Any]:
-        with suppress(subprocess.TimeoutExpired):
-            self.process.communicate(b"\n", timeout=max(1, limit))
-        self.kill()
-        status = {0: "ok", -signal.SIGKILL: "out of time"}.get(self.process.returncode, "failed")
-        found = {"status": status} | {name: value for line in self.lines() for name, value in line.items()}
-        return found | ({} if status == "ok" else {"errors": self.errors.read_text()[-6000:]})
+    def report(self) -> dict[str, Any]:
+        status = self.stopped or {None: "unfinished", 0: "ok"}.get(self.process.poll(), "failed")
+        lines = map(json.loads, self.figures.read_text().split("\n")[:-1])
+        output = self.output.read_text(errors="replace")[-200 if status == "ok" else -20_000 :]
+        return {"status": status, **{name: value for line in lines for name, value in line.items()}, "output": output}
 
 
 def _run_part(name: str, setup: Setup, args: argparse.Namespace) -> None:
     start = time.monotonic()
     figures = PARTS[name](setup, args)
-    next(figures)
-    print(json.dumps({"seconds_to_prepare": round(time.monotonic() - start)}), flush=True)
-    sys.stdin.readline()
-    for each in figures:
-        print(json.dumps(each), flush=True)
+    with args.json.open("a") as file, torch.compiler.set_stance("default" if setup.compile else "force_eager"):
+        next(figures)
+        print(json.dumps({"seconds_to_prepare": round(time.monotonic() - start)}), file=file, flush=True)
+        if sys.stdin.readline():  # Otherwise the check has been killed.
+            for each in figures:
+                print(json.dumps(each), file=file, flush=True)
+
+
+def _run_parts(args: argparse.Namespace, about: dict[str, Any]) -> bool:
+    """Returns whether all passed. The report is rewritten every second, so that even a kill leaves what is known."""
+    deadline = time.monotonic() + args.seconds
+    training_seconds = 60 * args.minutes if "training" in args.only and not args.small else 0
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
+        processes = {name: _Process(name, Path(folder)) for name in args.only}
+
+        def save() -> None:
+            parts = {name: process.report() for name, process in processes.items()}
+            write_whole(args.json, [json.dumps(about | {"parts": parts}, indent=2) + "\n"])
+
+        def wait(busy: Callable[[], bool], until: float) -> None:
+            while busy() and time.monotonic() < until:
+                save()
+                time.sleep(1)
+
+        cleanup.callback(save)
+        for process in processes.values():
+            cleanup.callback(process.stop, "interrupted")
+        ready_by = time.monotonic() + 0.7 * (args.seconds - training_seconds)
+        wait(lambda: any(each.preparing() for each in processes.values()), ready_by)
+        for process in filter(_Process.preparing, processes.values()):
+            process.stop("out of time")
+        for name, process in processes.items():
+            if process.running():
+                process.measure()
+            wait(process.running, deadline)
+            process.stop("out of time")
+            print(f"{name}: {process.report()['status']}", file=sys.stderr)
+        return all(each.report()["status"] == "ok" for each in processes.values())
 
 
 def main() -> None:
@@ -210,23 +258,8 @@ def main() -> None:
         _run_part(args.part, setup, args)
         return
     hardware = torch.cuda.get_device_name() if setup.device.type == "cuda" else "cpu"
-    report: dict[str, Any] = {"format_version": 1, "hardware": hardware, "torch": torch.__version__, "parts": {}}
-    deadline = time.monotonic() + args.seconds
-    training_seconds = 60 * args.minutes * ("training" in args.only and not args.small)
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
-        processes = {name: _Process(name, Path(folder)) for name in args.only}
-        for process in processes.values():
-            cleanup.callback(process.kill)
-        ready_by = time.monotonic() + 0.7 * (args.seconds - training_seconds)
-        while (late := [each for each in processes.values() if each.preparing()]) and time.monotonic() < ready_by:
-            time.sleep(0.5)
-        for process in late:
-            process.kill()
-        for name, process in processes.items():
-            report["parts"][name] = part = process.finish(deadline - time.monotonic())
-            print(f"{name}: {part['status']}", file=sys.stderr)
-            args.json.write_text(json.dumps(report, indent=2) + "\n")
-    sys.exit(any(part["status"] != "ok" for part in report["parts"].values()))
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that the parts are stopped too.
+    sys.exit(not _run_parts(args, {"format_version": 2, "hardware": hardware, "torch": torch.__version__}))
 
 
 if __name__ == "__main__":

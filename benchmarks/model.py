@@ -6,10 +6,9 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
-import torch
-
 from benchmarks import baselines
 from benchmarks.harness import Result, Setup, race
+from llmenv.policies.lm.model import has_bf16
 from llmenv.policies.lm.scoring import Scored
 from llmenv.training.builder import Extensions, build_trainer
 from llmenv.training.collection.trajectory import Trajectory
@@ -28,7 +27,7 @@ def build(setup: Setup, **changes: Any) -> Trainer:
     values = {"iterations": 1, "model.name": setup.model, "prompt.format": "pgn", "device": str(setup.device)}
     values |= {"env.legal_only": True, "env.max_moves": MOVES, "ppo.envs": GAMES, "reward.material": 0.1}
     values |= {"optimizer.tokens_per_pass": TOKENS_PER_PASS, "evaluation.positions": 1}
-    values |= {"precision": "bf16" if setup.device.type == "cuda" else "fp32"}
+    values |= {"precision": "bf16" if has_bf16(setup.device) else "fp32"}
     return build_trainer(validate(values, changes, "benchmark"), World(str(setup.device)), Extensions(), ExitStack())[0]
 
 
@@ -98,13 +97,13 @@ def _update(setup: Setup, name: str, trainer: Trainer, trajectory: Trajectory) -
 
 def _without_model(setup: Setup, trainer: Trainer, trajectory: Trajectory) -> Iterator[Result]:
     config = trainer.config.ppo
-    model = trainer.learner.actor
     objective = partial(ppo_loss, config, trajectory, None)
     values = config.model_copy(update={"baseline": "value"})
-    count = trajectory.numel()
+    count = int(trajectory.valid.sum())
     trajectory.next_value = trajectory.value
-    log_prob = trajectory.log_prob.flatten().clone().requires_grad_()
-    scored = Scored(torch.arange(count, device=model.device), log_prob, None, None, *[trajectory.value.flatten()] * 2)
+    index = trajectory.valid.flatten().nonzero()[:, 0]
+    log_prob = trajectory.log_prob.take(index).requires_grad_()
+    scored = Scored(index, log_prob, None, None, *[trajectory.value.take(index)] * 2)
 
     def gae() -> float:
         advantages.estimate(trajectory, values)
