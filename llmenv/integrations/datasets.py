@@ -2,11 +2,14 @@
 
 import json
 import os
+import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from hashlib import blake2b
 from itertools import count, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +17,9 @@ from torch import Tensor
 from llmenv.catalog import find_game
 from llmenv.common.errors import InputError, RunError
 from llmenv.common.files.skips import Skips
-from llmenv.common.files.writing import LineWriter, naming
+from llmenv.common.files.writing import naming
+from llmenv.common.quoting import printable
+from llmenv.evaluation.journal import Account, Journal
 from llmenv.evaluation.outputs import check_outputs
 from llmenv.games import noise
 from llmenv.games.game import NO_MOVE, Game
@@ -22,7 +27,7 @@ from llmenv.games.games import Games
 from llmenv.games.match import play_out
 from llmenv.games.player import BasePlayer
 from llmenv.games.record import Record
-from llmenv.games.starts import Starts
+from llmenv.games.starts import MAX_GAME_POSITIONS, Starts
 from llmenv.integrations.rows import completion, prompt_rows
 from llmenv.players import game_of, open_player
 from llmenv.prompts import take_style
@@ -30,6 +35,8 @@ from llmenv.training.collection.positions import derive, is_held_out
 from llmenv.transforms.formats import Renderer, find_renderer
 
 FORMAT_VERSION = 1
+JOURNAL_VERSION = 1
+_CONNECTION = re.compile(r",\s*(?:concurrency|retries|timeout|key_env)=[^,]*")  # Options that change no reply.
 _FROM_A_PLAYER = 10_000
 _MOVES = 100  # In a teacher's game.
 _RECORDS = 256  # Of a file, at once.
@@ -58,7 +65,11 @@ def write_dataset(
     seed: int = 0,
     **prompt: Any,
 ) -> Written:
-    """Write a row for each new position of a file of games or puzzles, or of a player's games against `opponent`."""
+    """Write a row for each new position of a file of games or puzzles, or of a player's games against `opponent`.
+
+    `out` is replaced only by a whole data set. Until then an endpoint's replies are kept in a journal beside it, so
+    that the same call goes on without paying for them again.
+    """
     if Path(out).suffix not in (".jsonl", ".parquet"):
         raise InputError(f"a data set is a .jsonl or a .parquet file, not {out}")
     if limit is not None and limit < 1:
@@ -77,12 +88,34 @@ def write_dataset(
                 stack.enter_context(open_player(each, rules, device=device, legal_only="://" not in each))
                 for each in (source, opponent)
             )
-            pool = Starts.from_file(rules, positions, seed=seed, skips=skips) if positions else None
+            size = min(max(limit, 4096), MAX_GAME_POSITIONS)
+            pool = Starts.from_file(rules, positions, count=size, seed=seed, skips=skips) if positions else None
+            for seat, name, player in (("teacher", source, teacher), ("opponent", opponent, other)):
+                if "://" in name:
+                    account = stack.enter_context(_journal(out, seat, name, player))
+                    stack.enter_context(player.configured(journal=account))
             examples = _from_games(rules, teacher, other, pool, min(teacher.batch, -(-limit // 32)), seed)
         counts = _copy(examples, renderer, stack.enter_context(_writer(Path(out))), limit, endless=not is_file)
-    if not counts[0]:
-        raise RunError(f"{source} gave no move in any position that is not held out")
+        if not counts[0]:
+            raise RunError(f"{source} gave no move in any position that is not held out")
     return Written(*counts, skips)
+
+
+@contextmanager
+def _journal(out: str, seat: str, name: str, player: BasePlayer) -> Iterator[Account]:
+    """An endpoint's replies, in a file that is named for its set-up and is deleted once the data set is whole."""
+    identity = json.dumps([seat, _CONNECTION.sub("", name), player.setup()], default=str, sort_keys=True)
+    path = Path(f"{out}.{blake2b(identity.encode(), digest_size=4).hexdigest()}.v{JOURNAL_VERSION}.journal")
+    try:
+        with closing(Journal(path, None)) as journal:
+            yield Account(journal, seat)
+    except BaseException:
+        if path.exists() and path.stat().st_size:
+            print(f"The {seat}'s replies are kept in {printable(str(path))}: run this again to go on.", file=sys.stderr)
+        else:
+            path.unlink(missing_ok=True)
+        raise
+    path.unlink()
 
 
 def _copy(
@@ -171,23 +204,39 @@ def _chunks(items: Iterable[Any]) -> Iterator[list[Any]]:
 
 @contextmanager
 def _writer(path: Path) -> Iterator[Callable[[Rows], None]]:
-    """An older file stays until there is a row, and an interrupted one is whole up to there."""
-    if path.suffix == ".jsonl":
-        with closing(LineWriter(path)) as file:
-            yield lambda rows: file.write("\n".join(map(json.dumps, rows)))
-        return
+    """Writes beside `path`, and replaces it only if the block ends without an error. A pipe is written in place."""
+    in_place = path.exists() and not path.is_file()
+    partial = path if in_place else Path(f"{path.resolve()}.{os.getpid()}.partial")
+    try:
+        with naming(path):
+            with partial.open("wb") as file, (_jsonl if path.suffix == ".jsonl" else _parquet)(file) as write:
+                yield write
+            if not in_place:
+                partial.replace(path.resolve())
+    finally:
+        if not in_place:
+            partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _jsonl(file: BinaryIO) -> Iterator[Callable[[Rows], None]]:
+    yield lambda rows: file.writelines(f"{json.dumps(row)}\n".encode() for row in rows)
+
+
+@contextmanager
+def _parquet(file: BinaryIO) -> Iterator[Callable[[Rows], None]]:
     try:
         import pyarrow as pa
         from pyarrow.parquet import ParquetWriter
     except ImportError:
         raise InputError("a Parquet file needs pyarrow: install llmenv's `parquet` extra") from None
-    with naming(path), ExitStack() as stack:
+    with ExitStack() as stack:
         writers: list[Any] = []
 
         def write(rows: Rows) -> None:
             table = pa.Table.from_pylist(rows)
             if not writers:
-                writers.append(stack.enter_context(ParquetWriter(path, table.schema)))
+                writers.append(stack.enter_context(ParquetWriter(file, table.schema)))
             writers[0].write_table(table)
 
         yield write
