@@ -23,8 +23,8 @@ def of_player(given: object, player: BasePlayer) -> str | None:
     for name, weight in model.named_parameters():
         if "value_head" not in name:  # It chooses no move, and may be drawn at random.
             # A model from the Hub is loaded in the precision that suits the device.
-            weight = weight.bfloat16() if isinstance(given, str) else weight
-            digest.update(weight.detach().cpu().flatten().view(torch.uint8).numpy().data)
+            values = weight.bfloat16() if isinstance(given, str) else weight
+            digest.update(values.detach().cpu().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
