@@ -96,7 +96,8 @@ class PlayedGame:
     def outcome(self) -> str:
         if self.result is None:
             return "truncated"
-        return "forfeit_" * (self.ending == "forfeit") + ("losses", "draws", "wins")[round(self.result) + 1]
+        outcome = ("losses", "draws", "wins")[round(self.result) + 1]
+        return f"forfeit_{outcome}" if self.ending == "forfeit" else outcome
 
 
 @dataclass(frozen=True)

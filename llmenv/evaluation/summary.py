@@ -154,4 +154,4 @@ def _breakdown(title: str, rates: dict[str, Rate]) -> list[Section]:
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

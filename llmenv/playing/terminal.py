@@ -101,4 +101,4 @@ def _tokens(attempt: Attempt) -> Text:
             line.append(f" {quote(option.text)}", _STYLES[option.legal]).append(f" {option.probability:.0%}", "dim")
     if attempt.rejection:
         return line.append(f"  rejected: {printable(attempt.rejection)}", "red")
-    return line.append("  (legal tokens only)" * attempt.legal_only, "dim")
+    return line.append("  (legal tokens only)" if attempt.legal_only else "", "dim")

@@ -220,7 +220,7 @@ def _cells(estimate: Estimate) -> list[str]:
     if estimate.value is None or estimate.interval is None:
         return ["–", ""]
     low, high = estimate.interval
-    return [f"{estimate.value:z.0f}", f"{low:z.0f} to {high:z.0f}" * (low < high)]
+    return [f"{estimate.value:z.0f}", f"{low:z.0f} to {high:z.0f}" if low < high else ""]
 
 
 def _rich_table(rows: list[list[str]], bold: list[bool]) -> Table:
