@@ -209,7 +209,7 @@ def test_the_setup_of_every_model_is_shown():
 @pytest.mark.parametrize("reply", ["\ud83d", "<answer>e4\udc00</answer>", "Final answer: \ud83d"])
 def test_a_lone_surrogate_is_saved_and_shown_like_any_text(reply, capsys):
     with serve(lambda _: reply) as server:
-        assert main(["eval", server.url, "--limit=1", "--games=2", "--attempts=2", "--out=run"]) == 0
+        assert main(["eval", server.url, "--limit=1", "--games=2", "--format=dialogue", "--out=run"]) == 0
     (saved,) = Path("run/answers.jsonl").read_text(encoding="utf-8").splitlines()
     assert json.loads(saved)["reply"] == reply and llmenv.check("run/answers.jsonl").legal.total == 1
     assert re.search(r"\\ud[8c]", Path("run/report.html").read_text(encoding="utf-8"))
