@@ -32,14 +32,18 @@ _KNOWN_KEY = re.compile(
     re.VERBOSE,
 )
 _RANDOM = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{20,}")
-_USERINFO = re.compile(r"(?<=//)[^\s/]*@|(?<![^\s/])[^\s/:]+:[^\s/]*@|\?\S*=\S*")
+_USERINFO = re.compile(r"(?<=//)[^\s/]*@|(?<![^\s/])[^\s/:]+:[^\s/]*@|\?[^\s?=]*=\S*")
 # Lower-case ids are left alone: providers put account numbers in their paths.
-_PATH_KEY = re.compile(r"(?:(?<=/key/)|(?<=/token/))[^/\s]+|(?<=/)(?=[\w-]*[A-Z])(?=[\w-]*[A-Za-z0-9]{20})[\w-]+")
+_PATH_KEY = re.compile(
+    r"(?:(?<=/key/)|(?<=/token/))[^/\s]+|(?<=/)(?=[\w-]*[A-Z])(?=[\w-]*\d)(?=[\w-]*[A-Za-z0-9]{20})[\w-]+"
+)
 
 
 def is_secret(name: str, value: str) -> bool:
     """Whether an option holds a secret, by its name, by a name inside its value, or by the look of its value."""
-    opaque = name not in ("model", "key_env") and "/" not in value[:1] and _RANDOM.search(value)
+    opaque = (
+        not name.lower().endswith(("model", "key_env", "file", "path")) and value[:1] != "/" and _RANDOM.search(value)
+    )
     return bool(opaque) or _names_secret(name, value) or hide_secrets(value) != value or hide_secrets(name) != name
 
 
@@ -49,7 +53,7 @@ def hide_secrets(text: str) -> str:
         text = text.replace(secret, KEY_FIELD)
     if re.search(r":[/\d]|@", text):
         text = _USERINFO.sub("", text)
-    if re.search(r":/|:\d+/", text):
+    if re.search(r"://|:\d+/", text):
         text = _PATH_KEY.sub(KEY_FIELD, text)
     for match in reversed(list(_NAMED_VALUE.finditer(text))):
         if _names_secret(match[1] or match[2], match[3]):

@@ -129,6 +129,7 @@ def test_a_secret_is_refused_before_anything_is_written(options, tmp_path):
         f"{URL},model=@cf/meta/llama-3,model=claude-3@20240620",
         f"https://host.invalid/accounts/{'0a' * 16}/ai/v1,model=Qwen/Qwen3-235B-A22B-Instruct-2507",
         "https://host.invalid/{key}/v1,key_env=MY_KEY",
+        f"uci:/opt/Stockfish17DevelopmentBuild/run,WeightsFile=nets/{'0a' * 32}",
         "uci:ssh me@host stockfish,Skill Level=3,EvalFile=nn-1c0000000000.nnue,SyzygyPath=/a:/b",
     ],
 )
