@@ -217,13 +217,16 @@ def message(content, finish="stop", **more):
         ((200, {"error": {"code": 502}}), "failed_requests"),
     ],
 )
-def test_what_is_no_answer_is_counted_apart_and_never_as_illegal(choice, outcome):
+def test_a_reply_without_an_answer_is_counted_by_kind_and_stays_in_the_rate(choice, outcome):
     replies = iter([choice, "<answer>e4</answer>"])
     with serve(lambda _: next(replies)) as server:
         result = evaluate(f"{server.url},concurrency=1", positions=[chess.STARTING_FEN] * 2, attempts=1)
     found = result.to_dict()["validity"]
     apart = {name: found[name] for name in ("cut_off", "refused", "failed_requests") if found[name]}
-    assert (found["legal_rate"], found["variety"]["commonest"].keys()) == (1, {"e4"})
+    assert (found["legal_rate"], found["variety"]["commonest"].keys()) == (
+        0.5 if outcome in ("cut_off", "refused") else 1,
+        {"e4"},
+    )
     assert apart == ({} if outcome == "legal" else {outcome: 1})
 
 
@@ -233,12 +236,12 @@ def test_a_bare_move_is_read_after_reasoning():
     assert result.validity.answers[0].move == "e2e4"
 
 
-def test_a_run_of_nothing_but_cut_off_replies_has_a_result_and_forfeits_no_game(tmp_path):
+def test_a_short_run_of_nothing_but_cut_off_replies_has_a_result_and_forfeits_its_games(tmp_path):
     with serve(lambda _: message(None, "length")) as server:
         result = evaluate(server.url, limit=3, games=2, attempts=2, report=tmp_path / "report.html")
     found = result.to_dict()
-    assert (found["validity"]["cut_off"], found["validity"]["legal_rate"]) == (3, None)
-    assert (found["games"]["unanswered"], found["games"]["forfeit_losses"]) == (2, 0)
+    assert (found["validity"]["cut_off"], found["validity"]["legal_rate"]) == (3, 0)
+    assert found["games"]["forfeit_losses"] == 2
     assert "cut off by the token limit" in repr(result)
 
 
