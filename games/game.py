@@ -160,7 +160,7 @@ class Game(ABC, Generic[S]):
         return " ".join(([] if record.start is None else [f"[{record.start}]"]) + list(record.moves))
 
     def read(self, path: Path, skips: Skips | None) -> Iterator[tuple[Record, bool]]:
-        """The records of a file, each with whether the positions on the way to its end count too."""
+        """The records of a file, each with whether it is a whole game, all of whose positions are used."""
         raise InputError(f"{path}: {self.name} cannot read positions from files")
 
     def won_endings(self, count: int, seed: int) -> list[str]:

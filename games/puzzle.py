@@ -1,4 +1,4 @@
-"""Puzzles, and the one judge of them."""
+"""Puzzles, and checking a move against their solution."""
 
 from dataclasses import dataclass
 

@@ -191,7 +191,7 @@ class Starts:
 
 
 def holds_games(game: Game, path: Path, strict: bool) -> bool:
-    """Whether a file's first sound record is a whole game."""
+    """Whether a file's first valid record is a whole game."""
     return next((whole_game for _, whole_game in game.read(path, Skips(strict))), False)
 
 

@@ -1,4 +1,4 @@
-"""Chess engines that speak UCI, as judges of positions and as players."""
+"""Chess engines that speak UCI, for evaluating positions and for playing."""
 
 import asyncio
 import math
@@ -125,7 +125,7 @@ class Engine(BasePlayer):
         return games.game.find_moves(games.state, words, "uci")
 
     def score_moves(self, starts: Starts, moves: Tensor) -> Tensor:
-        """By MultiPV, with a line for each legal move. A move that the engine leaves out gets −inf."""
+        """Each move's score in pawns, by MultiPV. A move that the engine leaves out gets −inf."""
         words = starts.game.notation("uci").words
         scores = []
         for record, codes in zip(starts.records(), moves.tolist(), strict=True):
@@ -142,13 +142,13 @@ class Engine(BasePlayer):
         return {"model": self.name}
 
     def levels(self) -> list[str]:
-        """Stockfish picks a weakened move at a depth of one more than its skill, however long it may search."""
+        """Options for rising strengths. Stockfish picks a weakened move at depth skill + 1, so depth stops there."""
         if "Skill Level" not in self._protocol.options:
             raise InputError(f"{self.name} has no Skill Level, so it cannot extend the ladder: use Stockfish")
         return [f"skill={skill},depth={skill + 1}" for skill in (0, 1, 2, 3, 4, 5, 7, 9, 12, 15, 20)]
 
     def lowest_elo(self) -> int | None:
-        """Since version 16, Stockfish's `UCI_Elo` runs from 1320, which is skill 0, to 3190."""
+        """The rating of skill 0, if known. Since version 16, Stockfish's `UCI_Elo` runs from 1320 to 3190."""
         option = self._protocol.options.get("UCI_Elo")
         return option.min if option and (option.min, option.max) == (1320, 3190) else None
 

@@ -44,7 +44,7 @@ def replay(record: Record) -> chess.Board:
 
 
 def resembles_fen(text: str) -> bool:
-    """Whether the text starts like a FEN, sound or not."""
+    """Whether the text starts like a FEN, valid or not."""
     return _PLACEMENT.match(text) is not None
 
 

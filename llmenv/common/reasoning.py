@@ -1,4 +1,4 @@
-"""Telling a model's reasoning from its answer."""
+"""Separating a model's reasoning from its answer."""
 
 import re
 

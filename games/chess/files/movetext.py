@@ -1,4 +1,4 @@
-"""Playing out the moves that a file lists."""
+"""Parsing and playing the moves that a file lists."""
 
 import re
 from collections.abc import Iterable

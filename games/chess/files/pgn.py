@@ -1,4 +1,4 @@
-"""PGN: where one game ends and the next begins, and each game's main line.
+"""Splitting PGN into games, and parsing each game's main line.
 
 `chess.pgn.read_game` ends a game at any blank line, which turns loosely spaced files into phantom games.
 Here a game ends at its result, or where the tags of the next one start.
@@ -136,7 +136,7 @@ def scan_games(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, Draft]]:
 
 
 def _end_of_comment(line: str, position: int) -> int:
-    """The place after the closing brace, or 0. PGN has no escapes, so `\\}` is one only if a spare brace follows."""
+    """The offset after the closing brace, or 0. PGN has no escapes, so `\\}` is one only if a spare brace follows."""
     end = line.find("}", position) + 1
     while line[max(position, end - 2) : end] == "\\}" and (later := _SPARE_BRACE.match(line, end)):
         end = later.end()

@@ -1,4 +1,4 @@
-"""The readers: each tells a file's kind from its content, and streams its records."""
+"""File readers. Each detects the format from the content, and streams the records."""
 
 import dataclasses
 import re

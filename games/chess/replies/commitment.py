@@ -1,6 +1,6 @@
 """Finding the move that a reply commits to.
 
-The search goes from the plainest sign of commitment to the faintest, and stops at the first that it finds.
+Rules are tried from the most explicit, such as answer tags, to the least, and the first that applies decides.
 It never asks which candidate is legal: that would credit a model with moves that it only thought about.
 Every pattern is bounded or possessive, so the time is linear in the reply's length.
 """
@@ -16,7 +16,7 @@ from llmenv.games.chess.replies.layout import lone_move, solution
 from llmenv.games.chess.spelling import parse_spelling
 
 Found = list[tuple[int, str]]
-"""Words, each with its place in the reply."""
+"""Words, each with its offset in the reply."""
 
 _SHORT = 300
 """A move with no label counts only in a reply this short, or in bold this near to either end."""

@@ -39,7 +39,7 @@ SECOND_THOUGHT = re.compile(r"\b(?:wait|hmm+|actually|on second thought|correcti
 
 
 def doubted_before(board: chess.Board, text: str, start: int, *, labelled: bool = False) -> bool:
-    """Whether the words leading up to a place suppose, deny, or speak of the other side.
+    """Whether the words before `start` are a condition or a denial, or are about the opponent.
 
     Before a label such as `the best move is`, words like `considering the options` cast no doubt.
     """
@@ -56,7 +56,7 @@ def doubted_before(board: chess.Board, text: str, start: int, *, labelled: bool 
 
 
 def in_side_line(text: str, start: int) -> bool:
-    """Whether a place is in a later step of a plan, in a nested list item, or in an item under some candidates."""
+    """Whether `start` is in a later step of a plan, in a nested list item, or in an item under some candidates."""
     before = text[max(0, start - 5 * _REACH) : start]
     item = _LIST_ITEM.match(before.rpartition("\n")[2])
     thought = _THOUGHT_START.split(before[-_REACH:])[-1]

@@ -24,7 +24,7 @@ class Reason(StrEnum):
 
 @dataclass(frozen=True)
 class Verdict:
-    """What an answer amounts to in a position."""
+    """Whether an answer is a legal move in a position, and if not, why."""
 
     verdict: Literal["legal", "illegal", "ambiguous", "malformed"]
     move: str | None

@@ -1,4 +1,4 @@
-"""What a chess GUI asks for, read from the words of UCI commands."""
+"""Parsing UCI commands."""
 
 from itertools import pairwise, takewhile
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from llmenv.common.errors import InputError
 from llmenv.common.quoting import quote
 from llmenv.games.chess.fen import parse_fen
 
-_MOVES_TO_GO = 10  # A model takes what it takes, so its share of the clock is only a limit, and can be generous.
+_MOVES_TO_GO = 10  # A model cannot use extra time, so its share of the clock is only a limit, and can be generous.
 _PIECE_VALUES = (0, 100, 300, 300, 500, 900, 0)
 
 SPINS = {"Temperature": (0, 200), "Move Overhead": (0, 60_000), "Threads": (1, 1024), "Hash": (1, 33_554_432)}
@@ -44,7 +44,7 @@ def read_position(words: list[str]) -> chess.Board:
 
 
 def read_go(words: list[str], board: chess.Board, overhead: int) -> Go:
-    """Limits on depth and nodes mean nothing to a model, and are ignored along with any word that is unknown.
+    """Parse `go`. Limits on depth and nodes, which a model cannot follow, are ignored, as are unknown words.
 
     `overhead` is the milliseconds that an answer takes to reach the GUI.
     """

@@ -54,7 +54,7 @@ class _Search:
 
 
 class UciEngine:
-    """Whatever the player does, the answer is a legal move: a random one if it fails or runs out of time."""
+    """Serves a player over UCI. If the player fails or runs out of time, the answer is a random legal move."""
 
     def __init__(self, load: Callable[[], MoveSource], out: TextIO, *, temperature: float, seed: int | None) -> None:
         self._out = out

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from llmenv.common.errors import InputError
-from llmenv.common.files.skips import Skips, parse_each, parse_sound
+from llmenv.common.files.skips import Skips, parse_each, parse_valid
 from llmenv.common.files.text import FilePath, Text, open_text
 from llmenv.common.sampling import reservoir
 
@@ -38,14 +38,14 @@ class Records(Iterator[Item]):
         return next(self._stream)
 
     def exceeds(self, count: int) -> bool:
-        """Whether the file is known to have more than `count` records, sound or not. A pipe is not looked into."""
+        """Whether the file is known to have more than `count` records, valid or not. A pipe is not looked into."""
         if not Path(self._path).expanduser().is_file():
             return False
         with self._open() as (_, scan):
             return next(islice(scan.records, count, None), None) is not None
 
     def sample(self, limit: int, seed: int) -> list[Item]:
-        """A uniform sample of the sound records, in their order. With no bad record, it is `reservoir`'s."""
+        """A uniform sample of the valid records, in their order. With no bad record, it is `reservoir`'s."""
         skips = Skips() if self._skips is None else self._skips
         if skips.strict or skips.check_all or not self.exceeds(max(limit, CHECKED_WHOLE)):
             return reservoir(self, limit, seed)
@@ -61,7 +61,7 @@ class Records(Iterator[Item]):
         return [kept[index] for index in sorted(kept)]
 
     def _replace(self, count: int, drawn: set[int], seed: int, skips: Skips) -> dict[int, Item]:
-        """A uniform sample of the sound records outside `drawn`: those with the highest random keys.
+        """A uniform sample of the valid records outside `drawn`: those with the highest random keys.
 
         A record is parsed only if its key is among the highest so far.
         """
@@ -95,4 +95,4 @@ def _parse_all(path: FilePath, scan: Callable[[Text], Scan], skips: Skips | None
 
 def _try(file: str, scan: Scan, numbered: tuple[int, Any], skips: Skips) -> list[Any]:
     """The parsed record in a list, or an empty list if it is bad."""
-    return list(parse_sound(file, [numbered], scan.parse, skips.add))
+    return list(parse_valid(file, [numbered], scan.parse, skips.add))

@@ -1,4 +1,4 @@
-"""Keeping count of the records that a reader could not use."""
+"""Counting and reporting a file's bad records."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -56,7 +56,7 @@ class Skips:
             warnings.warn(self.summary(), stacklevel=3)
 
 
-def parse_sound(
+def parse_valid(
     file: str,
     records: Iterable[tuple[int, Raw | InputError]],
     parse: Callable[[int, Raw], Parsed],
@@ -81,7 +81,7 @@ def parse_each(
     skips: Skips | None,
     noun: str,
 ) -> Iterator[Parsed]:
-    """Parse a file's records. Bad ones go to `skips`, or else into a warning. A file with no sound one is an error."""
+    """Parse a file's records. Bad ones go to `skips`, or else into a warning. A file with no valid one is an error."""
     counted = Skips() if skips is None else skips
     first_bad: Skip | None = None
     found = False
@@ -92,7 +92,7 @@ def parse_each(
         first_bad = first_bad or skip
 
     try:
-        for parsed in parse_sound(file, records, parse, report):
+        for parsed in parse_valid(file, records, parse, report):
             found = True
             yield parsed
     finally:  # A caller that stops early has lost records too.

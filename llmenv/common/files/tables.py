@@ -25,7 +25,7 @@ class TextTable(NamedTuple):
     """Each row's line number and its unparsed form, which is cheap to pass over."""
     to_row: Callable[[Any], Row | InputError]
     first: list[Row]
-    """The sound rows among the file's first lines."""
+    """The valid rows among the file's first lines."""
 
     @property
     def rows(self) -> Iterator[tuple[int, Row | InputError]]:

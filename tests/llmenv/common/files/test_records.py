@@ -63,7 +63,7 @@ def test_bad_records_leave_the_sample_whole_and_uniform(numbers, monkeypatch):
     assert all(160 < counts[number] < 240 for number in range(10))  # 200, with a standard deviation of 11.
 
 
-def test_a_large_file_gives_the_few_sound_records_that_it_has(numbers):
+def test_a_large_file_gives_the_few_valid_records_that_it_has(numbers):
     with pytest.warns(UserWarning, match="Skipped 6,000 bad records"):
         assert sample(numbers([1, *["bad"] * 6000, 2])(None), 5, 0) == [1, 2]
     with pytest.raises(InputError, match="no usable number"):
