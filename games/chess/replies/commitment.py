@@ -127,8 +127,8 @@ def _untagged(board: chess.Board, text: str) -> str:
         return word
     if not corrections and (word := _first_line(board, text)):
         return word
-    word, line = _in_prose(board, text, claims), solution(board, text)
-    return next_move(board, line) if line and (not word or word in line.words[1:]) else word
+    stated, line = _in_prose(board, text, claims), solution(board, text)
+    return next_move(board, line) if line and (not stated or stated in line.words[1:]) else stated
 
 
 def _in_prose(board: chess.Board, text: str, claims: Found) -> str:

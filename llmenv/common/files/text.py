@@ -23,7 +23,10 @@ TOO_LONG = f"the record is over the limit of {MAX_RECORD:,} characters"
 HEAD_LINES = 100
 """How far into a file its first record or header is looked for."""
 
-_BLOCK = 1 << 16
+_BLOCK = 1 << 19  # Large, since each call of chardet has a fixed cost.
+# Among all code pages, chardet confuses those that differ in a few signs, such as the ½ of a result.
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_OTHER_SCRIPTS = ("cp1251", "cp932", "gb18030", "cp949")
 
 
 @dataclass
@@ -75,7 +78,7 @@ def _decode(blocks: Iterator[bytes], name: str) -> Iterator[str]:
     encoding: str | None = "ascii"
     for block in blocks:
         if encoding == "ascii":
-            found = chardet.detect(block, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=False)
+            found = chardet.detect(block, max_bytes=len(block), include_encodings=_ENCODINGS + _OTHER_SCRIPTS)
             if (encoding := found["encoding"]) is None:
                 raise InputError(f"{name}: this is a binary file ({found['mime_type']}); save it as text, such as CSV")
             decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("replace"), translate=True)

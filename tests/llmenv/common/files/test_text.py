@@ -38,7 +38,7 @@ def test_encodings_and_line_ends_read_alike(read, encoding, end):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_the_first_accent_may_come_far_into_a_file(read, encoding):
-    assert read(b"1. e4 e5\n" * 50_000 + TEXT.encode(encoding))[-3:] == LINES
+    assert read(b"1. e4 e5\n" * 100_000 + TEXT.encode(encoding))[-3:] == LINES
 
 
 def test_another_script_is_detected(read):
@@ -95,7 +95,7 @@ def test_memory_does_not_grow_with_an_endless_line(tmp_path):
     assert peak < 15 * MAX_RECORD
 
 
-@pytest.mark.parametrize("name", ["Ståhlberg", "Maróczy", "Sämisch", "Réti"])
+@pytest.mark.parametrize("name", ["Ståhlberg", "Maróczy", "Sämisch", "Réti", "Þór", "½-½"])
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_one_accented_name_is_not_taken_for_another_script(read, name, encoding):
     line = f'[White "{name}"]'
