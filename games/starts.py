@@ -26,7 +26,7 @@ Item = TypeVar("Item")
 ANY_PLY = (0, 10**9)
 MAX_POSITIONS = 500_000
 """The most that are taken from a file when no sample is asked for."""
-MAX_GAME_POSITIONS = 65_536
+MAX_GAME_POSITIONS = 32_768
 """The same for positions of whole games, each of which holds the moves that led to it."""
 _CHUNK = 8192  # Positions that are parsed at once: parsing takes several times the memory of its result.
 
