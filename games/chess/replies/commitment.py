@@ -135,8 +135,8 @@ def _in_prose(board: chess.Board, text: str, claims: Found) -> str:
     if claims:
         at, word = claims[-1]
         return "" if SECOND_THOUGHT.search(text, at) else word
-    if (word := _opening_words(board, text)) is not None:
-        return word
+    if (opening := _opening_words(board, text)) is not None:
+        return opening
     return lone_move(board, text) or _only_move(board, text)
 
 
