@@ -26,11 +26,11 @@ from benchmarks.harness import Setup, Work, race
 from llmenv.common.files.writing import write_whole
 from llmenv.policies import RandomLegal
 from llmenv.policies.lm.static import StaticDecoder
+from llmenv.runs.folder import RunFolder
+from llmenv.runs.signals import Interrupts
 from llmenv.training.builder import Extensions, build_trainer
 from llmenv.training.config.recipe import load_recipe
-from llmenv.training.progress import Interrupts
 from llmenv.training.reporting.monitor import Monitor
-from llmenv.training.storage.folder import RunFolder
 from llmenv.training.trainer import Trainer
 from llmenv.training.world import World
 from tests.support import models
@@ -93,7 +93,7 @@ def training(setup: Setup, args: argparse.Namespace) -> Figures:
     trainer.collect(0)
     yield READY
     with tempfile.TemporaryDirectory() as path:
-        folder = RunFolder(Path(path), trainer.world, fresh=True)
+        folder = RunFolder("recipe.json", path)
         result = trainer.run(folder, _Unplotted(folder, "none", 0, None), Interrupts())
     last = {line["phase"]: line for line in result.metrics if line["phase"] != "evaluation"}
     yield {"minutes": args.minutes, "scores": result.scores, "last": last, "peak_megabytes": _peak(setup)}

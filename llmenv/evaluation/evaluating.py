@@ -1,6 +1,5 @@
 """`evaluate`: check every input, then measure."""
 
-import json
 import os
 from collections.abc import Iterable
 from contextlib import ExitStack, closing, suppress
@@ -16,9 +15,7 @@ from llmenv.common.files.skips import Skips
 from llmenv.common.files.text import FilePath
 from llmenv.common.limits import MAX_ANSWERS, memory_advice
 from llmenv.common.quoting import printable
-from llmenv.evaluation.folder import Folder, open_folder
 from llmenv.evaluation.inputs import find_openings, find_positions
-from llmenv.evaluation.journal import Account
 from llmenv.evaluation.matches import play_match
 from llmenv.evaluation.outputs import check_outputs
 from llmenv.evaluation.puzzles import solve_puzzles
@@ -29,6 +26,9 @@ from llmenv.evaluation.validity import measure_validity
 from llmenv.games.game import Game
 from llmenv.games.player import Analyst, BasePlayer
 from llmenv.players import PlayerLike, game_of, open_player
+from llmenv.runs.folder import RunFolder
+from llmenv.runs.journal import Account
+from llmenv.runs.options import OPTIONS_FILE, RunOptions
 
 
 def evaluate(
@@ -45,24 +45,24 @@ def evaluate(
     `KeyboardInterrupt` has all that was measured until then as its `result`.
     """
     options |= {} if player is None else {"player": player}
-    with memory_advice("--limit, --samples or --batch"), open_folder("eval", out, resume, options) as folder:
-        result, run = _measure(folder)
+    with memory_advice("--limit, --samples or --batch"), RunFolder(OPTIONS_FILE, out, resume) as folder:
+        result, run = _measure(RunOptions("eval", folder, options))
         with run.optional():
-            folder.write("result.json", json.dumps(result.to_dict(), indent=2) + "\n")
+            folder.write({"result.json": result.to_dict()})
         for path in filter(None, [run.settings.report, folder.file("report.html")]):
             with run.optional():
                 result.save_report(path)
         return run.conclude(result)
 
 
-def _measure(folder: Folder) -> tuple[Evaluation, Run]:
-    options = dict(folder.options)
+def _measure(stored: RunOptions) -> tuple[Evaluation, Run]:
+    folder, options = stored.folder, dict(stored.values)
     if (player := options.pop("player", None)) is None:
         raise InputError("name a player, or a folder to resume")
     settings = Settings.of(options)
     skips = Skips(settings.strict)
     sources = [player, settings.opponent, settings.positions, settings.openings, settings.puzzles]
-    check_outputs([settings.save_answers, settings.save_games, settings.report], sources, folder.path)
+    check_outputs([settings.save_answers, settings.save_games, settings.report], sources, folder.file(""))
     # The rules stay on the CPU: only models go to the device.
     game = find_game(settings.game or getattr(player, "game", None) or game_of(player) or "chess")
     no_claims = game.without_claims()
@@ -83,7 +83,7 @@ def _measure(folder: Folder) -> tuple[Evaluation, Run]:
         check_prices(pair, settings)
 
         seats = {"player": (player, own), "opponent": (settings.opponent, pair[1])}
-        journal = folder.journal(seats, settings.max_cost)
+        journal = stored.start(seats, settings.max_cost)
         accounts = [Account(journal, name) for name in seats]
         stack.enter_context(pair[1].configured(journal=accounts[1]))
         stack.enter_context(own.configured(journal=accounts[0]))

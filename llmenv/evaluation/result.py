@@ -10,12 +10,12 @@ from llmenv.common.files.text import FilePath
 from llmenv.common.files.writing import write_whole
 from llmenv.common.quoting import printable
 from llmenv.evaluation import page, summary, terminal
-from llmenv.evaluation.journal import Usage
 from llmenv.evaluation.matches import DECISIVE_LEAD, Match, Tally
 from llmenv.evaluation.puzzles import Puzzles
 from llmenv.evaluation.summary import Row, Section, Summary
 from llmenv.evaluation.validity import Validity
 from llmenv.games.game import Game
+from llmenv.runs.journal import Usage
 
 
 @dataclass(frozen=True, repr=False)

@@ -9,11 +9,11 @@ from llmenv.common.errors import RunError
 from llmenv.common.limits import memory_advice
 from llmenv.common.statistics import Estimate
 from llmenv.evaluation.accuracy import centipawn_loss
-from llmenv.evaluation.folder import Folder, say
-from llmenv.evaluation.journal import BudgetSpent
 from llmenv.evaluation.settings import Settings
 from llmenv.games.player import Analyst
 from llmenv.games.record import Record
+from llmenv.runs.folder import RunFolder, say
+from llmenv.runs.journal import BudgetSpent
 
 Result = TypeVar("Result")
 
@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 @dataclass
 class Run:
     settings: Settings
-    folder: Folder
+    folder: RunFolder
     batch: int
     engine: Analyst | None = None
     failure: BaseException | None = None
@@ -63,8 +63,8 @@ class Run:
     def conclude(self, result: Result) -> Result:
         """Return the `result`, or raise what went wrong with the result attached."""
         if (error := self.error) is None:
-            if self.stopped and self.folder.hint:
-                say(self.folder.hint)
+            if self.stopped and self.folder.resume_hint:
+                say(self.folder.resume_hint)
             return result
         vars(error)["result"] = result
         raise error

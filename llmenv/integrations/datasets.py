@@ -19,7 +19,6 @@ from llmenv.common.errors import InputError, RunError
 from llmenv.common.files.skips import Skips
 from llmenv.common.files.writing import naming
 from llmenv.common.quoting import printable
-from llmenv.evaluation.journal import Account, Journal
 from llmenv.evaluation.outputs import check_outputs
 from llmenv.games import noise
 from llmenv.games.game import NO_MOVE, Game
@@ -31,6 +30,7 @@ from llmenv.games.starts import MAX_GAME_POSITIONS, Starts
 from llmenv.integrations.rows import completion, prompt_rows
 from llmenv.players import game_of, open_player
 from llmenv.prompts import take_style
+from llmenv.runs.journal import Account, Journal
 from llmenv.training.collection.positions import derive, is_held_out
 from llmenv.transforms.formats import Renderer, find_renderer
 

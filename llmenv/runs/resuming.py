@@ -48,19 +48,15 @@ def check_consent(command: str, path: Path, options: Mapping[str, Any], given: M
     if unnamed := [str(each) for name in needed if name not in given for each in _listed(needed[name])]:
         raise InputError(
             f"{path} would start or send a key to {' and '.join(map(repr, unnamed))}. "
-            f"If you trust that, name it again: {resume_command(command, path, needed)}"
+            f"If you trust that, {resume_hint(command, path, needed)}"
         )
 
 
-def check_links(path: Path) -> None:
-    """Refuse a folder in which writing could replace a file elsewhere. W&B replaces its own links."""
-    for each in path.rglob("*"):
-        if each.is_symlink() and not each.is_relative_to(path / "wandb"):
-            raise InputError(f"{each} is a link, which a resumed run would write through: put a copy in its place")
-
-
-def resume_command(command: str, path: Path, options: Mapping[str, Any]) -> str:
-    """The shell command that resumes the run in `path` and gives these options again."""
+def resume_hint(command: str, path: Path, options: Mapping[str, Any], *, in_python: bool = False) -> str:
+    """How to resume the run in `path` and give these options again: a shell command, unless it needs Python."""
+    if in_python:
+        settings = f" and these among the settings: {options!r}" if command == "train" and options else ""
+        return f"go on with the same call, with resume={str(path)!r}{settings}"
     words = ["llmenv", command, "--resume", os.fspath(path)]
     players: list[str] = []
     for name, value in options.items():
@@ -71,7 +67,7 @@ def resume_command(command: str, path: Path, options: Mapping[str, Any]) -> str:
         else:
             words += [f"--{name.replace('_', '-')}", str(value)]
     separator = ["--"] if any(each.startswith("-") for each in players) else []
-    return shlex.join([*words, *separator, *players])
+    return f"go on with: {shlex.join([*words, *separator, *players])}"
 
 
 def _listed(value: object) -> list[Any]:

@@ -1,14 +1,15 @@
 """`train`: from a recipe, or a run folder, to a finished run."""
 
-import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llmenv.common.errors import InputError, RunError
 from llmenv.common.limits import memory_advice
+from llmenv.runs.folder import RunFolder
+from llmenv.runs.signals import Interrupts, handling
 from llmenv.training.config.recipe import flatten, load_recipe, validate
 from llmenv.training.config.settings import TrainConfig
 
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 _ADJUSTABLE = {"minutes", "iterations", "checkpoint_every", "logger", "device", "ppo.lr", "warmup.lr"}
 _ADJUSTABLE |= {"optimizer.tokens_per_pass", "reward.engine_player", "reward.engines"}
 _MEMORY = "ppo.envs, optimizer.tokens_per_pass or positions.count"
-_GIVEN = "given_in_python"
+_RECIPE, _GIVEN = "recipe.json", "given_in_python"
 
 
 def train(
@@ -58,45 +59,44 @@ def train(
     in_python = {"game": game, "reward": reward, "rewards": rewards, "transforms": transforms, "opponent": opponent}
     given = [name for name, value in in_python.items() if value is not None]
     name = _default_recipe(settings or {}) if recipe is None else os.fspath(recipe)
+    folder = RunFolder(_RECIPE, out, resume)
     if resume is None:
         config = load_recipe(name, dict(settings or {}) | ({} if opponent is None else {"env.opponent": "random"}))
-    elif out is not None and Path(out).resolve() != Path(resume).resolve():
-        raise InputError("a resumed run stays in its folder: leave out the output folder")
     else:
-        config = _resumed(Path(resume).expanduser(), settings or {}, given)
+        config = _resumed(folder, settings or {}, given)
 
     # Only now, so that a mistake in the settings is reported without the wait for these imports.
-    from llmenv.runs.resuming import needing_consent, resume_command
+    from llmenv.runs.resuming import needing_consent, resume_hint
     from llmenv.training.builder import Extensions, build_trainer
-    from llmenv.training.progress import Interrupts
     from llmenv.training.reporting.loggers import check_logger
     from llmenv.training.reporting.monitor import Monitor
-    from llmenv.training.storage.folder import RECIPE, RunFolder, check_unused, unused_path
+    from llmenv.training.storage.rotation import last_checkpoint, read_checkpoint
     from llmenv.training.world import World
 
     extensions = Extensions(game, _named_rewards(reward, rewards), transforms or (), opponent)
-    with memory_advice(_MEMORY), ExitStack() as cleanup:
+    with memory_advice(_MEMORY), folder as cleanup:
         world = cleanup.enter_context(closing(World(config.device)))
-        path = Path(resume or out or world.broadcast(unused_path(Path(name).stem))).expanduser()
-        if resume is None:
-            check_unused(path)
         check_logger(config.logger)
         trainer, remarks = build_trainer(config, world, extensions, cleanup)
         world.barrier()  # Until every rank has seen that the folder is unused.
-        folder = cleanup.enter_context(closing(RunFolder(path, world, fresh=resume is None)))
-        folder.command = resume_command("train", path, needing_consent(_in_use(config)))
-        if (checkpoint := folder.read_checkpoint()) is not None:
+        if world.main:
+            folder.take(Path(name).stem)
+        folder.path = world.broadcast(folder.path)
+        if (checkpoint := read_checkpoint(folder, world)) is not None:
             trainer.load_state_dict(*checkpoint)
         if world.main:
-            folder.write({RECIPE: json.dumps(config.model_dump() | {_GIVEN: given}, indent=2) + "\n"})
-        monitor = cleanup.enter_context(
-            closing(Monitor(folder, config.logger, trainer.progress.metric_lines, callback))
-        )
+            folder.write({_RECIPE: config.model_dump() | {_GIVEN: given}})
+        folder.resume_hint = resume_hint("train", folder.path, needing_consent(_in_use(config)), in_python=bool(given))
+        monitor = Monitor(folder, config.logger, trainer.progress.metric_lines, callback, world.main)
+        cleanup.callback(monitor.close)
         monitor.introduce(config, trainer.learner.actor, remarks)
         try:
-            return trainer.run(folder, monitor, cleanup.enter_context(Interrupts()))
+            with handling(interrupts := Interrupts()):
+                return trainer.run(folder, monitor, interrupts)
         except (RunError, OSError) as error:
-            raise RunError(f"{error}; {folder.way_back()}") from error
+            last = last_checkpoint(folder)
+            kept = "no checkpoint was written yet" if last is None else f"the checkpoint {last} is intact"
+            raise RunError(f"{error}; {kept}; {folder.resume_hint}") from error
 
 
 def _named_rewards(reward: Callable[[str, str], float] | None, rewards: "Rewards | None") -> "Rewards":
@@ -121,24 +121,23 @@ def _default_recipe(settings: Mapping[str, Any]) -> str:
     return "quickstart" if format == "pieces" else "moves" if format == "squares" else "openings"
 
 
-def _resumed(path: Path, overrides: Mapping[str, Any], given: list[str]) -> TrainConfig:
+def _resumed(folder: RunFolder, overrides: Mapping[str, Any], given: list[str]) -> TrainConfig:
     """A run's stored settings. Repeating the command that started it is fine; changing its task is not."""
-    from llmenv.runs.resuming import check_consent, check_links, redacted, same_setting
-    from llmenv.training.storage.folder import RECIPE, read_recipe
+    from llmenv.runs.resuming import check_consent, redacted, same_setting
 
-    stored, overrides = redacted(flatten(read_recipe(path))), redacted(flatten(overrides))
+    path = folder.path
+    stored, overrides = redacted(flatten(folder.stored)), redacted(flatten(overrides))
     stored |= {
         key: value for key, value in overrides.items() if key in stored and same_setting(key, value, stored[key])
     }
     if (needed := stored.pop(_GIVEN, [])) != given:
         raise InputError(f"{path} was started with {' and '.join(needed) or 'nothing'} given in Python: give the same")
-    old, new = (validate(stored, each, str(path / RECIPE)) for each in ({}, overrides))
+    old, new = (validate(stored, each, str(path / _RECIPE)) for each in ({}, overrides))
     before = flatten(old.model_dump())
     for key, value in flatten(new.model_dump()).items():
         if value != before.get(key) and key not in _ADJUSTABLE:
             raise InputError(f"{key} is {before.get(key)!r} in {path}, and cannot change on resuming")
     check_consent("train", path, _in_use(new), overrides)
-    check_links(path)
     return new
 
 

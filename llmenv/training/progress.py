@@ -1,12 +1,9 @@
-"""How far a run has come, and when it must stop."""
+"""How far a run has come."""
 
-import signal
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from types import FrameType
 from typing import Any
 
 from llmenv.training.config.settings import TrainConfig
@@ -64,40 +61,3 @@ class Progress:
 
 def _share(part: float, whole: float) -> float:
     return 1.0 if part >= whole else part / whole
-
-
-class Interrupts:
-    """Holds back Ctrl-C and SIGTERM until the run can save. A second Ctrl-C stops it at once."""
-
-    def __init__(self) -> None:
-        self.received, self._when = 0, 0.0
-
-    def __enter__(self) -> "Interrupts":
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        self._usual = {number: signal.signal(number, self._note) for number in numbers}
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._usual.items():
-            signal.signal(number, handler)
-
-    def _note(self, number: int, _frame: FrameType | None) -> None:
-        # A launcher passes on the Ctrl-C that its workers have had already, so that one comes twice.
-        if self.received and number == signal.SIGINT and time.monotonic() - self._when > 1:
-            raise KeyboardInterrupt
-        self.received, self._when = number, time.monotonic()
-
-
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Deliver Ctrl-C and SIGTERM only after the block, however many come."""
-    received: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    usual = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in usual.items():
-            signal.signal(number, handler)
-        for each in received:
-            signal.raise_signal(each)

@@ -1,6 +1,5 @@
 """The training loop."""
 
-import json
 import signal
 import time
 from dataclasses import dataclass, field
@@ -9,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from llmenv.games.starts import Starts
+from llmenv.runs.folder import RunFolder
+from llmenv.runs.signals import Interrupts
 from llmenv.training.collection.collectors import Collector
 from llmenv.training.collection.opponents import Opponents
 from llmenv.training.collection.positions import Pools, Purpose, derive
@@ -20,15 +21,17 @@ from llmenv.training.learning.models import ModelWriter
 from llmenv.training.learning.optimizers import learning_rate
 from llmenv.training.learning.ppo import PPO
 from llmenv.training.learning.warmup import Warmup
-from llmenv.training.progress import Interrupts, Progress
+from llmenv.training.progress import Progress
 from llmenv.training.reporting.card import model_card
 from llmenv.training.reporting.metrics import summarise
 from llmenv.training.reporting.monitor import Monitor
 from llmenv.training.reporting.result import TrainResult
 from llmenv.training.reporting.validation import Validator
-from llmenv.training.storage.folder import RESULTS, RESULTS_VERSION, RunFolder
+from llmenv.training.storage.rotation import write_checkpoint
 from llmenv.training.storage.upgrade import upgrade
 from llmenv.training.world import World
+
+RESULTS, RESULTS_VERSION = "results.json", 1
 
 
 @dataclass
@@ -187,7 +190,7 @@ class Trainer:
             if not (self.folder.path / RESULTS).exists():  # A finished run keeps the model that its results describe.
                 self._save_model("model")
                 self.monitor.plot()
-            self.monitor.say(f"Stopped and saved; {self.folder.way_back()}")
+            self.monitor.say("Stopped and saved.")
             raise KeyboardInterrupt if stop == signal.SIGINT else SystemExit(128 + int(stop))
 
     def _save_model(self, name: str, result: TrainResult | None = None) -> None:
@@ -206,10 +209,10 @@ class Trainer:
         if name == "model" and self.writer.has_adapter:
             parts["adapter"] = partial(self.writer.write_adapter, weights)
         if result is not None:
-            parts[RESULTS] = json.dumps({"format_version": RESULTS_VERSION, "scores": result.scores}, indent=2) + "\n"
+            parts[RESULTS] = {"format_version": RESULTS_VERSION, "scores": result.scores}
         self.folder.write(parts)
 
     def _save(self) -> None:
         self.learner.sync_weights()
         self.progress.metric_lines = self.monitor.lines
-        self.folder.write_checkpoint(self.state_dict())
+        write_checkpoint(self.folder, self.world, self.state_dict())

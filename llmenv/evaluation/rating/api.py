@@ -1,6 +1,5 @@
 """`rate`: check every input, play, and fit."""
 
-import json
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -13,9 +12,7 @@ from llmenv.common.files.skips import Skips
 from llmenv.common.files.text import FilePath
 from llmenv.common.files.writing import LineWriter
 from llmenv.evaluation.evaluating import check_prices, name_of, seat
-from llmenv.evaluation.folder import Folder, open_folder
 from llmenv.evaluation.inputs import find_openings
-from llmenv.evaluation.journal import Account
 from llmenv.evaluation.outputs import check_outputs
 from llmenv.evaluation.rating.result import Anchor, Ratings
 from llmenv.evaluation.rating.tournament import LADDER, Tournament
@@ -25,6 +22,9 @@ from llmenv.games.game import Game
 from llmenv.games.player import BasePlayer
 from llmenv.players import PlayerLike, game_of
 from llmenv.prompts import PROMPT_OPTIONS
+from llmenv.runs.folder import RunFolder
+from llmenv.runs.journal import Account
+from llmenv.runs.options import OPTIONS_FILE, RunOptions
 
 OPTIONS = (
     *("games", "engine", "checkpoints", "openings", "max_moves", "game", "temperature", "attempts", "legal_only"),
@@ -46,11 +46,11 @@ def rate(*players: PlayerLike, out: FilePath | None = None, resume: FilePath | N
     """
     if unknown := options.keys() - OPTIONS:
         raise InputError(f"unknown option {min(unknown)!r}: there are {', '.join(OPTIONS)}")
-    with open_folder("rate", out, resume, options | ({"players": players} if players else {})) as folder:
-        result, run = _play(folder)
+    with RunFolder(OPTIONS_FILE, out, resume) as folder:
+        result, run = _play(RunOptions("rate", folder, options | ({"players": players} if players else {})))
         with run.optional():
-            folder.write("result.json", json.dumps(result.to_dict(), indent=2) + "\n")
-        for path in filter(None, [folder.options.get("plot"), folder.file("ratings.png")]):
+            folder.write({"result.json": result.to_dict()})
+        for path in filter(None, [options.get("plot"), folder.file("ratings.png")]):
             with run.optional():
                 result.save_plot(path)
         for path in filter(None, [run.settings.report, folder.file("report.html")]):
@@ -59,8 +59,9 @@ def rate(*players: PlayerLike, out: FilePath | None = None, resume: FilePath | N
         return run.conclude(result)
 
 
-def _play(folder: Folder) -> tuple[Ratings, Run]:
-    options: dict[str, Any] = {"games": 100} | folder.options
+def _play(stored: RunOptions) -> tuple[Ratings, Run]:
+    folder = stored.folder
+    options: dict[str, Any] = {"games": 100} | stored.values
     if not (given := options.pop("players", ())):
         raise InputError("name at least one player, or a folder to resume")
     if options.pop("checkpoints", False):
@@ -71,7 +72,7 @@ def _play(folder: Folder) -> tuple[Ratings, Run]:
     settings = Settings.of(options | ({} if options["games"] else {"games": 1}))
     if options["games"] < 2 or options["games"] % 2:
         raise InputError(f"games must be an even number from 2 up, as each opening is played twice: {options['games']}")
-    check_outputs([settings.save_games, settings.report, plot], [*given, settings.openings], folder.path)
+    check_outputs([settings.save_games, settings.report, plot], [*given, settings.openings], folder.file(""))
     game = find_game(settings.game or next(filter(None, map(game_of, given)), "chess"))
     find_openings(game, settings, Skips())
 
@@ -89,7 +90,7 @@ def _play(folder: Folder) -> tuple[Ratings, Run]:
 
         labels = {name: f"player {number}" for number, name in enumerate(names, 1)}
         entrants = {labels[name]: (each, seats[name]) for name, each in zip(names, given, strict=True)}
-        journal = folder.journal(entrants, settings.max_cost)
+        journal = stored.start(entrants, settings.max_cost)
         shared = bool(levels) or sum(not player.seeded for player in seats.values()) > 1
         accounts: dict[str, Account] = {}
 

@@ -17,11 +17,11 @@ from llmenv.common.files.writing import naming, write_whole
 from llmenv.common.quoting import printable
 from llmenv.common.statistics import Estimate
 from llmenv.evaluation import page, summary, terminal
-from llmenv.evaluation.journal import Usage
 from llmenv.evaluation.matches import DECISIVE_LEAD, Match, Tally
 from llmenv.evaluation.plots import rating_chart
 from llmenv.evaluation.rating.fit import extremes, fit
 from llmenv.evaluation.summary import Row
+from llmenv.runs.journal import Usage
 
 _FORFEITS = ("forfeit_losses", "forfeit_wins")  # The outcome when the first player forfeits, and the second.
 _COLUMNS = 7  # Of the cross-table in one block, so that no score is split in a terminal 80 wide.

@@ -1,5 +1,6 @@
 """Showing a run as it goes: the terminal, `metrics.jsonl`, a tracker and a plot."""
 
+import json
 import time
 from collections.abc import Callable
 from statistics import fmean
@@ -8,16 +9,17 @@ from typing import Any
 from rich.console import Console
 from torch import nn
 
+from llmenv.runs.folder import RunFolder
+from llmenv.runs.signals import uninterrupted
 from llmenv.training.config.settings import TrainConfig
-from llmenv.training.progress import uninterrupted
 from llmenv.training.reporting.curves import plot_curves
 from llmenv.training.reporting.loggers import LOGGERS
 from llmenv.training.reporting.metrics import has_collapsed
 from llmenv.training.reporting.result import STAGES
-from llmenv.training.storage.folder import RunFolder
 
 Metrics = dict[str, Any]
 
+METRICS = "metrics.jsonl"
 _RESULTS = "won {wins:.0%}  drawn {draws:.0%}  lost {losses:.0%}  "
 _RECENT = 10  # Iterations whose games a line of progress counts.
 _PAUSE = 10.0  # Seconds between lines of progress.
@@ -26,13 +28,15 @@ _PAUSE = 10.0  # Seconds between lines of progress.
 class Monitor:
     """On ranks other than the main one, it only counts."""
 
-    def __init__(self, folder: RunFolder, logger: str, lines: int, callback: Callable[[Metrics], None] | None) -> None:
+    def __init__(
+        self, folder: RunFolder, logger: str, lines: int, callback: Callable[[Metrics], None] | None, main: bool = True
+    ) -> None:
         self.folder = folder
         self.callback = callback
         self.lines = lines
-        self.main = folder.world.main
+        self.main = main
         self.console = Console(stderr=True, quiet=not self.main, markup=False, highlight=False, force_jupyter=False)
-        self.history = folder.rewind_metrics(lines) if self.main else []
+        self.history = self._rewind(lines) if self.main else []
         self._logger = LOGGERS[logger if self.main else "none"](folder.path, resumed=lines > 0)
         self._shown = -_PAUSE
         self._collapsed = 0
@@ -52,7 +56,8 @@ class Monitor:
         self.lines += 1
         if not self.main:
             return
-        self.folder.append_metrics(metrics)
+        with self.folder.writing(METRICS), (self.folder.path / METRICS).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(metrics, allow_nan=False) + "\n")
         self.history.append(metrics)
         phase, step = metrics["phase"], metrics["iteration"]
         scalars = {f"{phase}/{name}": metrics[name] for name in metrics.keys() - {"phase", "iteration", "stage"}}
@@ -71,6 +76,14 @@ class Monitor:
                     f"Warning: the policy has collapsed onto about {2 ** metrics['move_entropy']:.0f} moves, of "
                     f"{metrics['choices']:.0f} a position. Raise reward.variety or ppo.kl, or lower ppo.lr."
                 )
+
+    def _rewind(self, lines: int) -> list[Metrics]:
+        """Drop what was logged after the checkpoint, as it will be logged again. Returns the rest."""
+        with (self.folder.path / METRICS).open("a+b") as file:
+            file.seek(0)
+            kept = [line for _, line in zip(range(lines), file, strict=False) if line.endswith(b"\n")]
+            file.truncate(sum(map(len, kept)))
+        return [json.loads(line) for line in kept]
 
     def _describe(self, metrics: Metrics) -> str:
         if metrics["phase"] == "warmup":

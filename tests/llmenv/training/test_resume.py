@@ -198,5 +198,5 @@ def test_a_stored_command_runs_only_when_it_is_named_again(tmp_path, monkeypatch
     assert main(["train", "--resume=their run"]) == 2
     err = capsys.readouterr().err
     assert command in err and not Path("it ran").exists()
-    main(shlex.split(re.search("again: llmenv (.*)", err)[1]))
+    main(shlex.split(re.search("go on with: llmenv (.*)", err)[1]))
     assert Path("it ran").exists()

@@ -1,0 +1,128 @@
+"""The options of an evaluation or a rating: how they are stored, and what may differ on resuming."""
+
+import json
+import os
+import signal
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from llmenv.common.errors import InputError
+from llmenv.games.player import BasePlayer
+from llmenv.policies.remote import EndpointPlayer
+from llmenv.runs import fingerprints
+from llmenv.runs.folder import RunFolder, say
+from llmenv.runs.journal import Journal
+from llmenv.runs.resuming import check_consent, needing_consent, redacted, resume_hint, same_setting
+from llmenv.runs.signals import handling, terminate
+
+FORMAT_VERSION = 2
+OPTIONS_FILE = "options.json"
+_INPUTS = ("positions", "openings", "puzzles")
+_OUTPUTS = ("report", "plot", "save_answers", "save_games")
+_ADJUSTABLE = {"max_cost", "batch", "device", "progress", *_OUTPUTS}
+_BUILT_IN = ("random", "greedy", "search")
+_IN_PYTHON = "(given in Python)"
+
+Seats = Mapping[str, tuple[object, BasePlayer]]
+"""By each player's name in the journal: what the user gave, and the player that it stands for."""
+
+
+class RunOptions:
+    """The options `given` to a `command`, laid over those in its folder. Until that closes, SIGTERM acts as Ctrl-C."""
+
+    def __init__(self, command: str, folder: RunFolder, given: Mapping[str, Any]) -> None:
+        self.command = command
+        self.folder = folder
+        self._directory = Path.cwd()
+        self._as_named = self._resumed(given) if folder.resumed else given
+        self.values = {
+            name: self._located(value) if name in (*_INPUTS, "player", "players", "opponent") else value
+            for name, value in self._as_named.items()
+        }
+        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            folder.enter_context(handling(terminate, signal.SIGTERM))
+
+    def start(self, seats: Seats, max_cost: float | None) -> Journal:
+        """Take the folder, store the options and open the journal. Without a folder, only an endpoint gets one."""
+        folder = self.folder
+        paid = any(isinstance(player, EndpointPlayer) for _, player in seats.values())
+        if not (folder.named or paid):
+            return Journal(None, max_cost)
+        options = redacted(_as_json(self._as_named))
+        stored = {"format_version": FORMAT_VERSION, "command": self.command, "directory": str(self._directory)}
+        found = self._fingerprints(seats)
+        folder.take(self.command)
+        folder.write({OPTIONS_FILE: stored | {"options": options, "fingerprints": found}})
+        journal = folder.enter_context(closing(Journal(folder.file("journal.jsonl"), max_cost)))
+        again = needing_consent(options) | {name: options[name] for name in _OUTPUTS if options.get(name)}
+        folder.resume_hint = resume_hint(self.command, folder.path, again, in_python=_IN_PYTHON in str(options))
+        if paid:
+            say(f"every reply is kept in {folder.path}; after a stop, {folder.resume_hint}")
+        return journal
+
+    def _resumed(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        saved, path = self.folder.stored, self.folder.path
+        try:
+            newer, command = saved["format_version"] > FORMAT_VERSION, saved["command"]
+            stored, self._directory = redacted(saved["options"]), Path(saved["directory"])
+            saved["fingerprints"] = {**saved["fingerprints"]} if saved["format_version"] == FORMAT_VERSION else None
+        except (AttributeError, KeyError, TypeError) as error:
+            raise InputError(f"{path / OPTIONS_FILE} is damaged, or needs a newer llmenv: {error!r}") from None
+        if newer:
+            raise InputError(f"{path} has format version {saved['format_version']}, which needs a newer llmenv")
+        if command != self.command:
+            raise InputError(f"{path} holds another kind of run: use llmenv {command} --resume")
+        for name, value in _as_json(given).items():
+            if name not in _ADJUSTABLE and not same_setting(name, value, stored.get(name)):
+                was = repr(stored[name]) if name in stored else "at its default"
+                raise InputError(f"{name} is {was} in {path}, and cannot change on resuming")
+        if missing := [name for name, value in stored.items() if _IN_PYTHON in str(value) and name not in given]:
+            raise InputError(f"{path} was started with {missing[0]} given in Python: give the same")
+        check_consent(command, path, stored | redacted(given), given)
+        for name in _OUTPUTS:
+            if stored.pop(name, None) and name not in given:
+                say(f"--{name.replace('_', '-')} was not named again, so that output is only written in {path}")
+        return stored | redacted(given)
+
+    def _fingerprints(self, seats: Seats) -> dict[str, str | None]:
+        """Those of the players and the input files. Refuses any that differ from the stored ones."""
+        path = self.folder.path
+        found = {seat: fingerprints.of_player(*each) for seat, each in seats.items()}
+        for name in _INPUTS:
+            if isinstance(file := self.values.get(name), str | os.PathLike) and os.path.isfile(file):  # noqa: PTH113
+                found[name] = fingerprints.of_files([Path(file)])
+        if (before := self.folder.stored.get("fingerprints", found)) is None:
+            before = found | _version_1_fingerprints(path, seats)
+        for name in sorted(found.keys() | before.keys()):
+            if found.get(name) != before.get(name):
+                what = f"the {name} file" if name in _INPUTS else f"the model of the {name}"
+                raise InputError(f"{what} has changed since {path} was started: put it back, or start a new run")
+        return found
+
+    def _located(self, value: Any) -> Any:
+        """A stored path, which is relative to where the run was started, as seen from here."""
+        if isinstance(value, list | tuple):
+            return [self._located(each) for each in value]
+        if self._directory == Path.cwd() or not isinstance(value, str | os.PathLike) or value in _BUILT_IN:
+            return value
+        return self._directory / value if os.path.exists(self._directory / value) else value  # noqa: PTH110
+
+
+def _version_1_fingerprints(path: Path, seats: Seats) -> dict[str, str | None]:
+    """Version 1 stored none. Its result names the served models, and file times show weights that were replaced."""
+    index = path / OPTIONS_FILE
+    for given, _ in seats.values():
+        for file in fingerprints.model_files(given):
+            if file.stat().st_mtime > index.stat().st_mtime:
+                raise InputError(f"{file} is newer than the run: start a new one, or touch {index} if it is a copy")
+    with suppress(OSError, ValueError, KeyError, AttributeError):
+        setup = json.loads((path / "result.json").read_text(encoding="utf-8"))["setup"]
+        setups = setup["players"].values() if "players" in setup else [setup]
+        return {seat: each["model"] for seat, each in zip(seats, setups, strict=False) if "model" in each}
+    return {}
+
+
+def _as_json(options: Mapping[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(options, default=lambda v: os.fspath(v) if isinstance(v, os.PathLike) else _IN_PYTHON))
