@@ -34,7 +34,6 @@ def train(
     settings: Mapping[str, Any] | None = None,
     resume: str | os.PathLike[str] | None = None,
     game: "Game | None" = None,
-    reward: Callable[[str, str], float] | None = None,
     rewards: "Rewards | None" = None,
     transforms: "Sequence[Transform] | None" = None,
     opponent: "PlayerLike | None" = None,
@@ -49,14 +48,13 @@ def train(
         settings: Changes to the recipe, such as `{"minutes": 2, "ppo.lr": 1e-4}`.
         resume: A run folder to continue from its last checkpoint, with the recipe that is stored there.
         game: A game of your own, in place of the recipe's.
-        reward: `reward(position, move)`, a short form of `rewards`. Its name is `function`.
         rewards: Functions `f(turn) -> float` by name, each added for a legal move and logged as `reward/NAME`.
             A turn has `position`, `move`, `next_position` and `history`: in chess, FENs and SAN.
         transforms: TorchRL transforms to append to the env. Training uses the reward that leaves the last.
         opponent: A player, such as a function `(games, mask) -> moves`, in place of the recipe's opponents.
         callback: Gets each line of `metrics.jsonl` as a dict, in place of the progress lines.
     """
-    in_python = {"game": game, "reward": reward, "rewards": rewards, "transforms": transforms, "opponent": opponent}
+    in_python = {"game": game, "rewards": rewards, "transforms": transforms, "opponent": opponent}
     given = [name for name, value in in_python.items() if value is not None]
     name = _default_recipe(settings or {}) if recipe is None else os.fspath(recipe)
     folder = RunFolder(_RECIPE, out, resume)
@@ -72,8 +70,9 @@ def train(
     from llmenv.training.reporting.monitor import Monitor
     from llmenv.training.storage.rotation import last_checkpoint, read_checkpoint
     from llmenv.training.world import World
+    from llmenv.transforms.rewards import as_terms
 
-    extensions = Extensions(game, _named_rewards(reward, rewards), transforms or (), opponent)
+    extensions = Extensions(game, as_terms({} if rewards is None else rewards), transforms or (), opponent)
     with memory_advice(_MEMORY), folder as cleanup:
         world = cleanup.enter_context(closing(World(config.device)))
         check_logger(config.logger)
@@ -99,17 +98,6 @@ def train(
             raise RunError(f"{error}; {kept}; {folder.resume_hint}") from error
 
 
-def _named_rewards(reward: Callable[[str, str], float] | None, rewards: "Rewards | None") -> "Rewards":
-    from llmenv.transforms.rewards import as_terms
-
-    terms = as_terms({} if rewards is None else rewards)
-    if reward is None:
-        return terms
-    if not callable(reward) or "function" in terms:
-        raise InputError("reward must be a function of a position and a move, and none of rewards be named 'function'")
-    return {**terms, "function": lambda turn: reward(turn.position, turn.move)}
-
-
 def _default_recipe(settings: Mapping[str, Any]) -> str:
     """The learning rates of `quickstart` would wreck a pretrained model."""
     model = flatten(settings).get("model.name")
@@ -130,7 +118,9 @@ def _resumed(folder: RunFolder, overrides: Mapping[str, Any], given: list[str]) 
     stored |= {
         key: value for key, value in overrides.items() if key in stored and same_setting(key, value, stored[key])
     }
-    if (needed := stored.pop(_GIVEN, [])) != given:
+    # Earlier releases also took `reward`, which is the entry `function` of `rewards`.
+    needed = list(dict.fromkeys("rewards" if name == "reward" else name for name in stored.pop(_GIVEN, [])))
+    if needed != given:
         raise InputError(f"{path} was started with {' and '.join(needed) or 'nothing'} given in Python: give the same")
     old, new = (validate(stored, each, str(path / _RECIPE)) for each in ({}, overrides))
     before = flatten(old.model_dump())

@@ -96,13 +96,13 @@ def test_minutes_bound_the_warm_up_too(tmp_path):
 def test_ppo_learns_what_a_users_function_rewards(tmp_path):
     seen = []
 
-    def knights(position, move):
-        seen.append((position, move))
-        return float(move.startswith("N"))
+    def knights(turn):
+        seen.append((turn.position, turn.move))
+        return float(turn.move.startswith("N"))
 
     settings = {"iterations": 25, "ppo.envs": 32, "ppo.lr": 1e-2, "positions.plies": [0, 1], "warmup.steps": 0}
     settings |= {"reward.legal": 0, "reward.variety": 0, "reward.material": 0}
-    rewards = [line["reward"] for line in lines(train(tmp_path, settings=settings, reward=knights))]
+    rewards = [line["reward"] for line in lines(train(tmp_path, settings=settings, rewards={"knights": knights}))]
     assert rewards[0] < 0.5 and rewards[-1] > 0.9
     assert len(seen) == 25 * 32
     assert all(chess.Board(position).parse_san(move) for position, move in seen)
@@ -202,11 +202,11 @@ def test_named_rewards_see_whole_turns_and_are_logged_apart(tmp_path):
         assert board.fen() == turn.next_position
         return 0.25
 
-    for line in lines(train(tmp_path, settings=WINDOWS, rewards={"quarter": checked}, reward=lambda *_: 2)):
+    for line in lines(train(tmp_path, settings=WINDOWS, rewards={"quarter": checked, "function": lambda _: 2})):
         assert (line["reward/quarter"], line["reward/function"]) == (0.25, 2)
         parts = [value for name, value in line.items() if name.startswith("reward/") and name != "reward/variety"]
         assert sum(parts) == pytest.approx(line["reward"], abs=1e-5)
-    with pytest.raises(llmenv.InputError, match="reward and rewards given in Python"):
+    with pytest.raises(llmenv.InputError, match="with rewards given in Python"):
         llmenv.train(resume=tmp_path)
 
 

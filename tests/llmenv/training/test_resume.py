@@ -4,6 +4,7 @@ import errno
 import json
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -200,3 +201,14 @@ def test_a_stored_command_runs_only_when_it_is_named_again(tmp_path, monkeypatch
     assert command in err and not Path("it ran").exists()
     main(shlex.split(re.search("go on with: llmenv (.*)", err)[1]))
     assert Path("it ran").exists()
+
+
+@pytest.mark.parametrize("given", [["reward"], ["reward", "rewards"]])
+def test_a_run_that_was_given_a_reward_function_resumes_with_it_among_the_rewards(tmp_path, given):
+    folder = shutil.copytree(Path(__file__).with_name("stored") / "version-1-group", tmp_path / "run")
+    recipe = json.loads((folder / "recipe.json").read_text())
+    (folder / "recipe.json").write_text(json.dumps(recipe | {"given_in_python": given}))
+    with pytest.raises(llmenv.InputError, match="started with rewards given in Python"):
+        llmenv.train(resume=folder)
+    more = {"iterations": recipe["iterations"] + 1}
+    assert llmenv.train(resume=folder, settings=more, rewards={"function": lambda _: 2}).metrics[-2]["reward/function"]
