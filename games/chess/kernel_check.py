@@ -1,8 +1,11 @@
 """A comparison of the kernels with the tensor rules, for devices on which they are compiled at run time."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
+from llmenv.common.errors import RunError
 from llmenv.games import noise
 from llmenv.games.chess import boards
 from llmenv.games.chess.tables import tables
@@ -18,8 +21,9 @@ _FENS = [
 _PLIES = 16
 
 
-def first_difference(device: torch.device) -> str | None:
-    """The first field in which the kernels and the tensor rules differ over some random games, if any does."""
+@cache
+def check_kernels(device: torch.device) -> None:
+    """Raise `RunError` if the kernels and the tensor rules differ in some random games. A pass is remembered."""
     t = tables(device)
     launch, state = t.launch, boards.Boards.from_fens(_FENS, device)
     keys = noise.row_seeds(0, len(state), device)
@@ -33,11 +37,10 @@ def first_difference(device: torch.device) -> str | None:
             t.launch = launch
         for name, value in expected.items():
             if not torch.equal(found[name], value):
-                return name
+                raise RunError(f"the chess kernels give a wrong {name!r} on {device}: use the CPU, and report this")
         state = boards.Boards(*(expected[name] for name in boards.Boards.__match_args__))
         rows = state.count.nonzero()[:, 0]
         state, keys = state.take(rows), keys[rows]
-    return None
 
 
 def _play(state: boards.Boards, index: Tensor) -> dict[str, Tensor]:

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from llmenv.common.errors import InputError, RunError
-from llmenv.games.chess.launch import Launch
+from llmenv.common.errors import InputError
 from llmenv.games.chess.tables import tables
 
 _NUMBER = (torch.int64, ())
@@ -14,9 +13,6 @@ _FIELDS = (*[_NUMBER] * 4, (torch.uint8, (64,)), _NUMBER, *[(torch.int64, (50,))
 _FIELDS += ((torch.int64, (19,)),) * 2
 """The type and the shape of a row in each field of `Boards`."""
 _LISTED = tuple(_FIELDS[field] for field in (0, 1, 4, 8, 9))
-
-_DIFFERENCES: dict[torch.device, str | None] = {torch.device("cpu"): None}
-"""The outcome of each device's check. The CPU's kernels are built at install time, and the tests cover them."""
 
 Layout = tuple[torch.dtype, tuple[int, ...]]
 
@@ -36,8 +32,9 @@ def _play(boards: list[Tensor], move: Tensor, mask: Tensor, claims: bool) -> lis
     t = tables(move.device)
     moves = t.keep.shape[0]
     new = list(map(torch.empty_like, old))
+    assert t.launch is not None
     lookups = (moves, t.keep, t.put, t.reversible, t.hash_salt)
-    if _launcher(move.device)("play", move.shape[0], [*old, *new, move, mask, claims, *lookups]):
+    if t.launch("play", move.shape[0], [*old, *new, move, mask, claims, *lookups]):
         unknown = mask & ((move < 0) | (move >> 3 >= moves))
         raise InputError(f"{int(move[unknown][0])} is not the code of a chess move")
     return new
@@ -48,26 +45,9 @@ def _list(boards: list[Tensor], first: Tensor, width: int) -> Tensor:
     t = tables(first.device)
     codes = _empty_list(boards, first, width)
     lookups = (t.slot_target, t.slot_behind, t.slot_rises, t.slot_key, t.piece_key, t.takes, t.move_index)
-    _launcher(first.device)("list", first.shape[0], [*inputs, width, codes, *lookups])
+    assert t.launch is not None
+    t.launch("list", first.shape[0], [*inputs, width, codes, *lookups])
     return codes
-
-
-def _launcher(device: torch.device) -> Launch:
-    """The device's kernels, which are checked against the tensor rules on first use."""
-    if device not in _DIFFERENCES:
-        from llmenv.games.chess.kernel_check import first_difference
-
-        _DIFFERENCES[device] = None  # The check itself launches them.
-        try:
-            _DIFFERENCES[device] = first_difference(device)
-        except BaseException:
-            del _DIFFERENCES[device]
-            raise
-    if field := _DIFFERENCES[device]:
-        raise RunError(f"the chess kernels give a wrong {field!r} on {device}: use the CPU, and report this")
-    launch = tables(device).launch
-    assert launch is not None
-    return launch
 
 
 def _empty_boards(boards: list[Tensor], *_: object) -> list[Tensor]:

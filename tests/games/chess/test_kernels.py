@@ -9,7 +9,8 @@ import torch
 
 from llmenv import InputError, RunError
 from llmenv.games import Games, noise
-from llmenv.games.chess import Chess, kernels
+from llmenv.games.chess import Chess
+from llmenv.games.chess.kernel_check import check_kernels
 from llmenv.games.chess.launch import compile_for_cuda
 from llmenv.games.chess.tables import tables
 from llmenv.games.rows import Rows
@@ -85,21 +86,16 @@ def test_a_subclass_keeps_its_own_play():
 
 
 @pytest.mark.parametrize(("kernel", "argument", "field"), [("play", 16, "clock"), ("list", 7, "legal"), ("", 0, "")])
-def test_kernels_are_checked_on_first_use_and_refused_if_one_row_is_wrong(kernel, argument, field, monkeypatch):
-    launch, launches = tables(CPU).launch, []
+def test_the_check_refuses_kernels_that_get_one_row_wrong(kernel, argument, field, monkeypatch):
+    launch = tables(CPU).launch
 
     def faulty(name, rows, arguments):
-        launches.append(name)
         refused = launch(name, rows, arguments)
         if name == kernel:
             arguments[argument][64:65] += 8  # The first row of a GPU's second block.
         return refused
 
-    game, state = Chess(), Chess().parse([None])
     monkeypatch.setattr(tables(CPU), "launch", faulty)
-    monkeypatch.setattr(kernels, "_DIFFERENCES", {})
-    for _ in range(2):
-        launches.clear()
-        with pytest.raises(RunError, match=f"wrong '{field}' on cpu") if kernel else nullcontext():
-            assert game.legal(state, 30).count_nonzero() == 20
-    assert len(launches) <= 1
+    check_kernels.cache_clear()
+    with pytest.raises(RunError, match=f"wrong '{field}' on cpu") if kernel else nullcontext():
+        check_kernels(CPU)
