@@ -14,11 +14,12 @@ def compile_method(method: Any, variant: Callable[[], Hashable], **options: Any)
     Dynamo allows a code object only a few graphs, and then fails. Each object and variant therefore gets its own copy
     of the code. `isolate_recompiles` needs torch 2.13, and still has a cap for the whole process.
     """
+    options = {"fullgraph": True, "dynamic": False, **options}
 
     @cache
     def compiled(_: Hashable) -> Callable[..., Any]:
         code = method.__code__.replace()
         function = FunctionType(code, method.__globals__, None, method.__defaults__, method.__closure__)
-        return torch.compile(MethodType(function, method.__self__), **{"fullgraph": True, "dynamic": False} | options)
+        return torch.compile(MethodType(function, method.__self__), **options)
 
     return lambda *arguments: compiled(variant())(*arguments)
