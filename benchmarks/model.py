@@ -91,7 +91,7 @@ def _update(setup: Setup, name: str, trainer: Trainer, trajectory: Trajectory) -
             baselines.update_sequences(model.lm, tokens, sequences, TOKENS_PER_PASS)
         return moves
 
-    ours, theirs = race(setup, trees, plain, repeats=1)
+    ours, theirs = race(setup, trees, plain, repeats=2)  # The first turn of all also pays for fresh memory.
     return Result(f"PPO update, {name}", "moves/s", ours, "one masked sequence a game", theirs)
 
 

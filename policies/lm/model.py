@@ -110,8 +110,10 @@ class LanguageModel(nn.Module):
         if window := max(each or 0 for each in self._windows):
             distance = trees.positions[:, None, :, None] - trees.positions[:, None, None, :]
             masks["sliding_attention"] = trees.mask & (distance < window)
-        if self._eager:
-            masks = {kind: torch.where(mask, 0, -torch.inf).to(self.lm.dtype) for kind, mask in masks.items()}
+        # Given booleans, or another type than its queries', every layer would make a copy and keep it.
+        dtype = torch.bfloat16 if self.bf16 and not self._eager else self.lm.dtype
+        zero = trees.mask.new_zeros((), dtype=dtype)
+        masks = {kind: torch.where(mask, zero, -torch.inf) for kind, mask in masks.items()}
         return masks if len(set(self._windows)) > 1 else masks["sliding_attention" if window else "full_attention"]
 
     def at(

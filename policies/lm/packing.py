@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from llmenv.policies.lm.contexts import ragged
-from llmenv.policies.lm.trie import PrefixTrie
+from llmenv.policies.lm.trie import LONG, PrefixTrie
 
 Row = list[int]
 """The numbers of the trees that share one sequence."""
@@ -30,14 +30,16 @@ class TreeBatch(NamedTuple):
 def batches(trie: PrefixTrie, numbers: Sequence[int], budget: int) -> list[list[Row]]:
     """Split trees into batches with at most `budget` tokens once padded (or one row)."""
     found: list[list[Row]] = []
-    width = 0
+    last: dict[bool, tuple[int, list[Row]]] = {}
     for size, row in sorted(_pack(trie, numbers), key=lambda each: -each[0]):
+        plain = size >= LONG and not trie.trees[row[0]].forked  # Beside a row with a mask, it would need one too.
+        width, batch = last.get(plain, (0, []))
         # A short row costs less as padding than as a pass of its own.
-        if found and width * (len(found[-1]) + 1) <= budget and (2 * size >= width or width <= _PACKED):
-            found[-1].append(row)
+        if batch and width * (len(batch) + 1) <= budget and (2 * size >= width or width <= _PACKED):
+            batch.append(row)
         else:
             found.append([row])
-            width = size
+            last[plain] = size, found[-1]
     return found
 
 
@@ -62,11 +64,9 @@ def stack(trie: PrefixTrie, rows: Sequence[Row], device: torch.device) -> TreeBa
     tokens[place], depths[place], starts[place] = joined("tokens"), joined("depths"), start[tree]
     # A root hangs from the node before it, and `starts` hides that tree.
     parents[place] = joined("parents") + start[tree]
-    forks = (parents != previous).any(0).nonzero()[0]
     mask = None
-    if len(forks) or starts.any():
-        spans = _spans(parents, int(forks[0]) if len(forks) else width)
-        first, after, root = torch.from_numpy(np.stack([*spans, starts])).to(device)[:, :, None, None]
+    if (parents != previous).any() or starts.any():
+        first, after, root = torch.from_numpy(np.stack([*_spans(parents), starts])).to(device)[:, :, None, None]
         mask = (first <= first.mT) & (first.mT < after) & (torch.arange(width, device=device) >= root.mT)
     return TreeBatch(torch.from_numpy(tokens).to(device), torch.from_numpy(depths).to(device), mask, roots)
 
@@ -84,20 +84,26 @@ def _pack(trie: PrefixTrie, numbers: Sequence[int]) -> list[tuple[int, Row]]:
     return [(width - room, row) for room, row in rows]
 
 
-def _spans(parents: np.ndarray, unforked: int) -> np.ndarray:
+def _spans(parents: np.ndarray) -> np.ndarray:
     """[2, R, L] Each node's number in depth-first order, and the number after its last descendant's.
 
-    A node sees those whose spans hold it. The first `unforked` nodes of every row are a plain chain.
+    A node sees those whose spans hold it. Sums over descendants and ancestors double their reach in each round.
     """
     count, width = parents.shape
-    flat = parents + width * np.arange(count)[:, None]
-    size = np.ones((count, width), np.int32)
-    offset = np.ones((count, width), np.int32)  # From the parent's number.
-    for node in range(width - 1, 0, -1):
-        offset[:, node] = size.take(flat[:, node])
-        size.put(flat[:, node], offset[:, node] + size[:, node])
-    first = np.zeros((count, width), np.int32)
-    first[:, 1:unforked] = offset[:, 1:unforked].cumsum(1)
-    for node in range(unforked, width):
-        first[:, node] = first.take(flat[:, node]) + offset[:, node]
-    return np.stack([first, first + size])
+    top = count * width  # The parent of each row's first node, and of itself.
+    parent = np.append(np.where(parents < 0, top, parents + width * np.arange(count)[:, None]), top)
+    jumps = [parent]
+    while (jumps[-1] < top).any():
+        jumps.append(jumps[-1][jumps[-1]])
+    size = np.append(np.ones(top, np.int64), 0)
+    for jump in jumps[:-1]:
+        size[:top] += np.bincount(jump, size)[:top].astype(np.int64)
+    order = parent.argsort(kind="stable")
+    before = size[order].cumsum() - size[order]
+    eldest = np.maximum.accumulate(np.where(np.diff(parent[order], prepend=-1) > 0, before, 0))
+    first = np.zeros_like(size)
+    first[order] = 1 + before - eldest  # From the parent's number, past the earlier siblings' descendants.
+    first[top] = 0
+    for jump in jumps[:-1]:
+        first += first[jump]
+    return np.stack([first, first + size])[:, :top].reshape(2, count, width).astype(np.int32)

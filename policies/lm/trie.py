@@ -3,6 +3,11 @@
 from collections.abc import Sequence
 from itertools import takewhile
 
+import numpy as np
+
+LONG = 512
+"""Tokens from which attention is much quicker over a plain chain than under a tree's mask."""
+
 
 class Tree:
     """One sequence for the model, in which each token attends to its ancestors."""
@@ -16,6 +21,42 @@ class Tree:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    @property
+    def forked(self) -> bool:
+        return self.depths[-1] + 1 < len(self)
+
+    def split(self) -> list[np.ndarray]:
+        """The nodes of smaller trees that cover this one: each long branch as a chain, and the rest together.
+
+        A branch is long if it has `LONG` tokens of its own, and at least half as many as it would no longer share.
+        """
+        if len(self) <= LONG or not self.forked:
+            return [np.arange(len(self))]
+        parents = np.array(self.parents)
+        children = np.bincount(parents + 1, minlength=len(self) + 1)[1:]
+        # Runs of nodes without a fork.
+        starts = np.flatnonzero((parents != np.arange(len(self)) - 1) | (children[parents] != 1))
+        ends = np.append(starts[1:], len(self))
+        above = starts.searchsorted(parents[starts], "right") - 1
+        leaves = np.flatnonzero(children[ends - 1] == 0)
+        long = (ends - starts)[leaves] >= np.maximum(LONG, np.array(self.depths)[starts[leaves]] / 2)
+        parts = []
+        for tips in (*leaves[long, None], leaves[~long]):
+            runs = np.zeros(len(starts), bool)
+            for run in np.ravel(tips):
+                while run >= 0 and not runs[run]:
+                    runs[run], run = True, above[run]
+            parts.append(np.flatnonzero(runs.repeat(ends - starts)))
+        return [nodes for nodes in parts if len(nodes)]
+
+    def part(self, nodes: np.ndarray) -> "Tree":
+        """A tree, not to be grown, of some sorted `nodes` that include their ancestors."""
+        tree = Tree()
+        tokens, parents, depths = np.array([self.tokens, self.parents, self.depths])[:, nodes]
+        tree.tokens, tree.depths = tokens.tolist(), depths.tolist()
+        tree.parents = (nodes.searchsorted(parents, "right") - 1).tolist()
+        return tree
 
     def grow(self, path: list[int], tokens: Sequence[int]) -> None:
         """Extend a `path` of nodes by `tokens`, along branches that exist or on new ones."""

@@ -1,8 +1,10 @@
 """Gradient steps, in passes of bounded size, on one process or many."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +12,6 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from llmenv.common.errors import RunError
-from llmenv.policies.lm import packing
 from llmenv.policies.lm.model import LanguageModel
 from llmenv.policies.lm.sampling import Sampling
 from llmenv.policies.lm.scoring import Scored, Steps
@@ -53,19 +54,24 @@ class Learner:
 
         `extras` are the options of `Sampling.score`.
         """
-        batches = packing.batches(steps.trie, trees, self.config.tokens_per_pass)
+        batches = steps.batches(trees, self.config.tokens_per_pass)
         (total,) = self.world.sum([steps.count(trees)])
         # Shards are gathered in every pass, so a rank that has run out repeats a tree at no weight.
         (passes,) = self.world.max([len(batches)]) if self.sharded else [max(1, len(batches))]
         scale = (self.world.size if self.sharded else 1) / total  # FSDP takes the mean of the ranks' gradients.
         sums: dict[str, Tensor] = {}
-        self.model.zero_grad()
-        for number in range(int(passes)):
-            real = number < len(batches)
-            scored = steps.score(sampling, batches[number] if real else [[0]], **extras)
+
+        def objective(real: bool, scored: Scored) -> Tensor:
             parts = {name: value * real for name, value in loss(scored).items()}
-            (parts["loss"] * scale).backward()
-            sums = {name: sums.get(name, 0) + value.detach() for name, value in parts.items()}
+            sums.update({name: sums.get(name, 0) + value.detach() for name, value in parts.items()})
+            return parts["loss"] * scale
+
+        self.model.zero_grad()
+        with self._sparse_embedding():
+            for number in range(int(passes)):
+                real = number < len(batches)
+                rows = batches[number] if real else steps.batches([0], 1)[0]
+                steps.backward(sampling, rows, partial(objective, real), **extras)
         if self.world.size > 1 and not self.sharded:
             weights = trained_weights(self.model).values()
             for weight in weights:
@@ -74,6 +80,21 @@ class Learner:
             self.world.sum_in_place([weight.grad for weight in weights if weight.grad is not None])
         totals = self.world.sum([float(value) for value in sums.values()])
         return {name: value / total for name, value in zip(sums, totals, strict=True)}
+
+    @contextmanager
+    def _sparse_embedding(self) -> Iterator[None]:
+        """On a CPU, a dense gradient of a large embedding in every pass takes longer to allocate than to compute."""
+        embedding = self.model.lm.get_input_embeddings()
+        if self.sharded or not embedding.weight.is_cpu or len(embedding.weight) <= self.config.tokens_per_pass:
+            yield
+            return
+        embedding.sparse = True
+        try:
+            yield
+        finally:
+            embedding.sparse = False
+        if embedding.weight.grad is not None:
+            embedding.weight.grad = embedding.weight.grad.to_dense()
 
     def step(self, lr: float, loss: float) -> float:
         """Apply the gradient, unless it or its `loss` is not finite. Returns its norm."""

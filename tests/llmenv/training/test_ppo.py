@@ -200,3 +200,19 @@ def test_the_update_stops_early_when_the_policy_has_moved_too_far():
         return trainer.ppo.update(collect(trainer), lr=0.05, seed=0)["updates"]
 
     assert (updates(0), updates(1e-6)) == (4, 1)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_an_embedding_that_is_larger_than_a_pass_gets_the_same_dense_gradient(tied, tmp_path):
+    for each in (models.model(models.tokenizer(), "llama", tie_word_embeddings=tied), models.tokenizer()):
+        each.save_pretrained(tmp_path)
+    gradients = []
+    for budget in (64, 4096):
+        settings = {"model.name": tmp_path, "model.train_embeddings": True, "optimizer.tokens_per_pass": budget}
+        trainer = build(**settings, **WINDOWS)
+        trajectory = collect(trainer)
+        trajectory.advantage = torch.ones_like(trajectory.advantage)
+        accumulate(trainer, trajectory)
+        gradients.append(trainer.learner.model.lm.get_input_embeddings().weight.grad)
+    assert gradients[0].any()
+    torch.testing.assert_close(*gradients)

@@ -1,9 +1,14 @@
 import random
 
+import numpy as np
 import torch
 
+import llmenv
+from llmenv.policies import ModelPolicy
 from llmenv.policies.lm.packing import batches, stack
+from llmenv.policies.lm.scoring import Steps
 from llmenv.policies.lm.trie import PrefixTrie
+from tests.support import models
 
 CPU = torch.device("cpu")
 
@@ -56,3 +61,29 @@ def test_in_a_packed_row_each_node_sees_its_own_context_and_nothing_else():
             context = trie.context(number, node)
             assert packed.tokens[row, packed.mask[row, 0, start + node]].tolist() == context
             assert packed.positions[row, start + node] == len(context) - 1
+
+
+def test_long_branches_become_chains_and_chunks_give_the_gradient_of_plain_sequences(monkeypatch):
+    rng, trie, places = random.Random(0), PrefixTrie(), []
+    tokenizer = models.tokenizer()
+    lm = models.model(tokenizer, "llama", max_position_embeddings=1024, num_hidden_layers=1)
+    sampling = ModelPolicy(lm, llmenv.make("chess", tokenizer)).sampling
+    paths = []
+    trie.edit(0, rng.choices(range(90), k=30))
+    for keep, size in ((30, 5), (30, 600), (32, 7), (30, 520), (20, 9)):
+        branch = trie.branch(keep, rng.choices(range(90), k=size))
+        places += branch
+        paths.append((trie.context(*branch[-1]), keep))
+    action = torch.randint(90, (len(places),), generator=torch.Generator().manual_seed(0))
+    logits = torch.cat([lm(torch.tensor([context])).logits[0, keep:] for context, keep in paths])
+    expected = logits.log_softmax(1).gather(1, action[:, None])[:, 0]
+    gradients = torch.autograd.grad(expected.sum(), list(lm.parameters()))
+
+    steps, passes = Steps(trie, np.array(places), action), []
+    torch.testing.assert_close(steps.score_all(sampling, 2048)[0], expected, atol=1e-4, rtol=0)
+    monkeypatch.setattr("llmenv.policies.lm.scoring.CHUNK", 100 * len(tokenizer))
+    sampling.model.register_forward_pre_hook(lambda _, given: passes.append(given[0]))
+    for rows in steps.batches(steps.trees, 2048):
+        steps.backward(sampling, rows, lambda scored: scored.log_prob.sum())
+    assert [(*each.tokens.shape, each.mask is None) for each in passes] == [(2, 630, True), (1, 53, False)]
+    torch.testing.assert_close([each.grad for each in lm.parameters()], list(gradients), atol=1e-2, rtol=1e-3)
