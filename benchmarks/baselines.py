@@ -8,7 +8,7 @@ from typing import Any
 import chess
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicLayer, LogitsProcessorList
+from transformers import Cache, DynamicLayer, GenerationConfig, LogitsProcessorList
 
 
 class _InPlaceLayer(DynamicLayer):
@@ -144,11 +144,51 @@ def bare_decoding(lm: Any, head: Tensor, rows: int, steps: int) -> None:
         torch.nn.functional.linear(hidden, head)
 
 
+def _sampling(lm: Any, budget: int, **options: Any) -> GenerationConfig:
+    end = lm.generation_config.eos_token_id
+    return GenerationConfig(
+        do_sample=True, top_k=0, max_new_tokens=budget, eos_token_id=end, pad_token_id=end, **options
+    )
+
+
+@torch.no_grad()
+def generate_replies(lm: Any, prompts: list[list[int]], group: int, budget: int) -> float:
+    """One `generate` for a `group` of replies to each prompt. Returns the number of tokens generated.
+
+    Each prompt is computed once and copied into a preallocated cache, where `num_return_sequences` would repeat it.
+    """
+    config, width = _sampling(lm, budget), max(map(len, prompts))
+    ids = torch.tensor([[config.pad_token_id] * (width - len(each)) + each for each in prompts], device=lm.device)
+    mask = torch.tensor([[0] * (width - len(each)) + [1] * len(each) for each in prompts], device=lm.device)
+    shared, cache = make_cache(lm, width), make_cache(lm, width + budget)
+    inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+    lm.base_model(**{name: value[:, :-1] for name, value in inputs.items()}, **{cache_argument(lm): shared})
+    for source, layer in zip(shared.layers, cache.layers, strict=True):
+        layer.update(source.keys.repeat_interleave(group, 0), source.values.repeat_interleave(group, 0))
+    ids, mask = ids.repeat_interleave(group, 0), mask.repeat_interleave(group, 0)
+    out = lm.generate(ids, attention_mask=mask, generation_config=config, **{cache_argument(lm): cache})
+    ends = out[:, width:] == config.eos_token_id
+    return int((ends.cumsum(1) <= ends).sum())  # Up to each row's first stop token.
+
+
+def batch_continuously(lm: Any, prompts: list[list[int]], group: int, budget: int) -> float:
+    """The same with transformers' continuous batching. A group shares its prompt's pages, and every request fits."""
+    from transformers import ContinuousBatchingConfig
+
+    page, requests = 32, len(prompts) * group
+    pages = 2 * requests * ((max(map(len, prompts)) + budget) // page + 2)
+    batching = ContinuousBatchingConfig(page_size=page, num_blocks=pages, max_batch_tokens=512)
+    replies = lm.generate_batch(prompts, _sampling(lm, budget, num_return_sequences=group), batching).values()
+    if sum(each.error is None for each in replies) != requests:
+        raise RuntimeError("continuous batching did not finish every request")
+    return sum(len(each.generated_tokens) for each in replies)
+
+
 Sequence = tuple[list[int], list[tuple[int, int]]]
 """A context, and for each token that was sampled in it: the position before it, and its column."""
 
 
-def update_sequences(lm: Any, tokens: Tensor, sequences: list[Sequence], budget: int) -> None:
+def update_sequences(lm: Any, tokens: Tensor | slice, sequences: list[Sequence], budget: int) -> None:
     """Forward and backward over plain sequences with masked losses, `budget` tokens at a time."""
     sequences = sorted(sequences, key=lambda each: len(each[0]), reverse=True)
     while sequences:

@@ -23,6 +23,7 @@ import torch
 import llmenv
 from benchmarks.env import lean
 from benchmarks.harness import Setup, Work, race
+from benchmarks.reasoning import collector, tireless_model
 from llmenv.common.files.writing import write_whole
 from llmenv.policies import RandomLegal
 from llmenv.policies.lm.static import StaticDecoder
@@ -76,13 +77,25 @@ def rollout(games: int, setup: Setup, args: argparse.Namespace) -> Figures:
     for name, compile in {"eager": False, "graph": True}.items():
         trainer = _build(setup, changes | {"compile": compile})
         trainer.collect(0)
-        works[name] = lambda collector=trainer.collector: int(collector.collect(0).moved.sum())
+        works[name] = lambda each=trainer.collector: int(each.collect(0).moved.sum())
     graph = trainer.collector.rollout
     bare = _bare(graph)
     yield READY
     yield _moves_per_second(setup, works)
     graph.replay.resume()  # Last, as the host's contexts miss these steps.
     yield _moves_per_second(setup, {"steps": partial(_replayed, graph), "bare": bare})
+
+
+def reasoning(setup: Setup, args: argparse.Namespace) -> Figures:
+    """Groups of replies through a chat template, from a tiny model that reasons until its budget runs out."""
+    replies, budget = (8, 200) if args.small else (256, 400)
+    lm, tokenizer = tireless_model()
+    groups = collector(lm.to(setup.device), tokenizer, replies, budget)
+    if (shortest := int(groups.collect(0).valid.sum(1).min())) < budget:
+        raise RuntimeError(f"a reply ended after {shortest} of its {budget} tokens")
+    yield READY
+    (speed,) = race(setup, lambda: int(groups.collect(0).valid.sum()))
+    yield {"tokens_per_second": speed, "peak_megabytes": _peak(setup)}
 
 
 def training(setup: Setup, args: argparse.Namespace) -> Figures:
@@ -103,6 +116,7 @@ PARTS: dict[str, Callable[[Setup, argparse.Namespace], Figures]] = {
     "tests": tests,
     **{f"env-{games}": partial(env, games) for games in (1024, 8192, 65_536)},
     **{f"rollout-{games}": partial(rollout, games) for games in (1024, 8192)},
+    "reasoning": reasoning,
     "training": training,
 }
 

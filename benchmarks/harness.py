@@ -39,13 +39,13 @@ def race(setup: Setup, *works: Work, repeats: int | None = None) -> list[float]:
     best = [0.0] * len(works)
     for _ in range(repeats or setup.repeats):
         for number, work in enumerate(works):
-            start = _now(setup.device)
+            start = now(setup.device)
             units = work()
-            best[number] = max(best[number], units / (_now(setup.device) - start))
+            best[number] = max(best[number], units / (now(setup.device) - start))
     return best
 
 
-def _now(device: torch.device) -> float:
+def now(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
