@@ -34,9 +34,6 @@ class Games(Stateful):
 
     state_fields = ("seeds", "episode", "key", "start", "state", "moves", "played", "side", "resigned", "cut", "paid")
 
-    snapshot = Stateful.state_dict
-    restore = Stateful.load_state_dict
-
     def __init__(
         self,
         game: Game,

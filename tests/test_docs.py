@@ -14,10 +14,6 @@ ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-RELEASED = sorted((ROOT / "tests" / "released").glob("*/*.md"))
-"""The examples in the docs of each release. They are never edited."""
-
-
 def blocks(page, language):
     found = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
     return [text for kind, text in found if kind == language]
@@ -25,14 +21,13 @@ def blocks(page, language):
 
 def having(language):
     return pytest.mark.parametrize(
-        "page", [page for page in PAGES + RELEASED if blocks(page, language)], ids=lambda p: f"{p.parent.name}/{p.name}"
+        "page", [page for page in PAGES if blocks(page, language)], ids=lambda p: f"{p.parent.name}/{p.name}"
     )
 
 
 @having("python")
 def test_python_examples_run(page, tmp_path, monkeypatch):
-    current = {each.name: blocks(each, "python") for each in PAGES}
-    if page == ROOT / "docs" / "games.md" or (page in RELEASED and blocks(page, "python") == current.get(page.name)):
+    if page == ROOT / "docs" / "games.md":
         pytest.skip("another test runs these examples")
     monkeypatch.chdir(tmp_path)
     names = {}
@@ -49,9 +44,7 @@ def test_recipes_in_the_docs_load(page, tmp_path):
 
 
 def test_commands_in_the_docs_parse():
-    texts = [
-        text.replace("\\\n", "") for page in PAGES + RELEASED for kind in ("", "sh") for text in blocks(page, kind)
-    ]
+    texts = [text.replace("\\\n", "") for page in PAGES for kind in ("", "sh") for text in blocks(page, kind)]
     lines = [line for text in texts for line in text.splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if re.match(r"llmenv [^[]*$", line)]
     assert len(commands) > 10

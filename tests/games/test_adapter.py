@@ -107,10 +107,10 @@ def test_greedy_takes_a_win():
 def test_a_snapshot_is_tensors_and_json_and_restores_into_a_fresh_game():
     first, second = (llmenv.make(adapt(TicTacToe), tokenizer(), num_envs=4) for _ in range(2))
     td, file = first.rollout(4, RandomLegal(first))[:, -1]["next"], io.BytesIO()
-    json.dumps(tree_map_only(torch.Tensor, torch.Tensor.tolist, first.snapshot()))
-    torch.save(first.snapshot(), file)
+    json.dumps(tree_map_only(torch.Tensor, torch.Tensor.tolist, first.state_dict()))
+    torch.save(first.state_dict(), file)
     second.reset()
-    second.restore(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     for env in (first, second):
         env.rollout(20, RandomLegal(env), auto_reset=False, tensordict=td.clone(), break_when_any_done=False)
     assert first.pgns() == second.pgns()

@@ -141,7 +141,7 @@ def test_a_restored_snapshot_goes_on_the_same_way(name):
     first, second = (make(num_envs=3, seed=seed, **SETUPS[name]) for seed in (0, 1))
     td = first.restart(rollout(first, 13)[:, -1]["next"].exclude("reward", "score"))
     second.reset()
-    second.restore(deepcopy(first.snapshot()))
+    second.load_state_dict(deepcopy(first.state_dict()))
     rest = [
         e.rollout(25, Sloppy(e), auto_reset=False, tensordict=td.clone(), break_when_any_done=False)
         for e in (first, second)
