@@ -40,13 +40,13 @@ def run(setup: Setup) -> Iterator[Result]:
     tokens = collector.env.move_tokens
     tokenizer = deepcopy(trainer.validator.player.tokenizer)
     tokenizer.pad_token = tokenizer.eos_token
-    key = collector.policy.key
+    key = collector.policy.sampler.key
     trajectory = collector.collect(0)
     moves = int(trajectory.moved.sum())
     useful = int(collector.policy.decoder.contexts.length.sum())
 
     def rollout() -> float:
-        collector.policy.key = key
+        collector.policy.sampler.key = key
         return int(collector.collect(0).moved.sum())
 
     def generate() -> float:

@@ -7,6 +7,8 @@ from functools import lru_cache
 from llmenv.common.errors import InputError
 
 FIELDS = ("position", "board", "side", "legal_moves", "history", "last_move", "reason")
+FIELD = re.compile(rf"\{{({'|'.join(FIELDS[:-1])})\}}")
+"""A field that is filled from the game. `{reason}` is filled from a reply."""
 _OTHER_NAMES = {"fen": "position", "pgn": "history", "color": "side", "colour": "side"}
 # The first alternative passes over the argument of a LaTeX command.
 _BRACED = re.compile(r"\\[a-z]{2,}\{|\{\{(?P<double>[\w -]{1,20})\}\}|\{(?P<single>[\w -]{1,20})\}")

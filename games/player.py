@@ -43,6 +43,10 @@ class Reply(NamedTuple):
     seconds: float | None = None
     """How long a server took."""
     cost: float | None = None
+    marked: bool = True
+    """Whether `answer` stood where the format has the move."""
+    forced: bool = False
+    """Whether its reasoning ran out, and the answer was started for it."""
     lenient: int | None = None
     """The legal move that `Game.review` finds where `move` is none, or `NO_MOVE`. None if it was not looked for.
 

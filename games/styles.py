@@ -86,6 +86,7 @@ class Template:
         chat: Send the text as a user message through the tokenizer's chat template.
         reasoning: Tokens that the model may write before the answer. With 0, the prompt ends with the
             part of `answer` before the move.
+        force_answer: When the reasoning runs out, close it and start the answer, instead of cutting the reply off.
         system: A system prompt. This and the rest need `chat`. Each of the texts may hold the fields.
         turns: How many earlier turns stay in the conversation.
         follow_up: The text of each turn after the first. The default is `text`.
@@ -99,6 +100,7 @@ class Template:
     chat: bool = False
     reasoning: int = 0
     _: KW_ONLY
+    force_answer: bool = False
     system: str = ""
     turns: int = 0
     follow_up: str = ""
@@ -114,6 +116,8 @@ class Template:
             raise InputError(f"reasoning is a number of tokens, not {self.reasoning}")
         if self.reasoning and not (self.opener and self.closer):
             raise InputError(f"with reasoning, the answer {self.answer!r} needs text on both sides of {{move}}")
+        if self.force_answer and not self.reasoning:
+            raise InputError("force_answer needs a budget: set reasoning to a number of tokens")
         if not 0 <= self.turns <= MAX_TURNS:
             raise InputError(f"turns must be from 0 to {MAX_TURNS}, not {self.turns}")
         if not self.chat and (given := [name for name in _CHAT_FIELDS if getattr(self, name)]):
@@ -127,8 +131,10 @@ class Template:
         return cls(**{**stored, **{name: escape(stored[name]) for name in _TEXTS if name in stored}})
 
     def to_dict(self) -> dict[str, Any]:
-        """The arguments that make it again, without the chat's that are unused."""
-        return {name: value for name, value in asdict(self).items() if value or name not in _CHAT_FIELDS}
+        """The arguments that make it again, without the keyword-only ones that are unused."""
+        return {
+            name: value for name, value in asdict(self).items() if value or name not in (*_CHAT_FIELDS, "force_answer")
+        }
 
     @property
     def opener(self) -> str:

@@ -17,12 +17,12 @@ from llmenv.games.record import Record
 from llmenv.games.starts import Starts, names_a_position
 from llmenv.games.styles import Style
 from llmenv.players import find_player
+from llmenv.prompting.formats import make_format
+from llmenv.prompting.turn import OnIllegal
+from llmenv.prompting.vocabulary import Tokenizer
 from llmenv.transforms import AppendToken, History, LegalMask, MoveLimit, Opponent, Prompt, Score, TokenEnv
-from llmenv.transforms.append import OnIllegal
-from llmenv.transforms.formats import make_format
 from llmenv.transforms.rewards import Rewards
 from llmenv.transforms.score import Scorer
-from llmenv.transforms.vocabulary import Tokenizer
 
 Positions = Starts | str | os.PathLike[str] | Sequence[str | Record]
 _MOST = {"num_envs": MAX_ROWS, "max_moves": MAX_MOVES}

@@ -20,8 +20,8 @@ from llmenv.games.player import BasePlayer, Player, as_player
 from llmenv.games.styles import Style
 from llmenv.policies.players import GreedyPlayer, RandomPlayer
 from llmenv.policies.search import SearchOptions, SearchPlayer
-from llmenv.prompts import restyle
-from llmenv.transforms.formats import find_renderer, find_style
+from llmenv.prompting.options import restyle
+from llmenv.prompting.renderer import Renderer, find_style
 
 PlayerLike = str | os.PathLike[str] | Player
 
@@ -107,7 +107,7 @@ def find_player(
             raise InputError("an endpoint cannot be held to legal moves: that needs a local model")
         endpoint = Endpoint(name)
         chosen = style(None, endpoint.api != "completions")
-        return EndpointPlayer(endpoint, find_renderer(game, chosen), temperature=temperature, attempts=attempts)
+        return EndpointPlayer(endpoint, Renderer(game, chosen), temperature=temperature, attempts=attempts)
 
     from llmenv.policies.lm.loading import load_model
     from llmenv.policies.lm.model import has_bf16

@@ -10,16 +10,16 @@ from torchrl.envs import Compose, TransformedEnv
 from llmenv.catalog import find_game
 from llmenv.common.errors import InputError
 from llmenv.factory import Positions, check_counts, check_rewards, find_starts, make_opponent
-from llmenv.games import history, noise
+from llmenv.games import noise
 from llmenv.games.env import GameEnv
-from llmenv.games.game import Game
+from llmenv.games.game import NO_MOVE, Game
 from llmenv.games.games import Games
 from llmenv.games.player import Player
 from llmenv.games.styles import FEEDBACK, Style, Template
+from llmenv.prompting.completion import Completion
+from llmenv.prompting.renderer import Renderer
+from llmenv.prompting.turn import Attempts, OnIllegal, Turn
 from llmenv.transforms import MoveLimit, Score
-from llmenv.transforms.append import OnIllegal, count_attempts, rule_on
-from llmenv.transforms.chat import Conversation, Message, as_dicts
-from llmenv.transforms.formats import find_renderer
 from llmenv.transforms.rewards import Rewards
 
 _ANY_GAME = Template(
@@ -66,18 +66,15 @@ class TextEnv:
         check_counts(num_envs=rows, max_moves=max_moves)
         check_rewards(penalty=penalty, result=result, material=material, legal=legal)
         rules = find_game(game)
-        self.renderer = find_renderer(rules, format or default_style(rules))
+        self.turn = Turn(Renderer(rules, format or default_style(rules)), rows)
         starts = find_starts(rules, positions, random_plies, seed)
         self.games = games = Games(rules, rows, starts, seed=seed, capacity=2 * max_moves + 2)
         self._score = Score(games, result=result, material=material, legal=legal, rewards=rewards or {})
         stack = [make_opponent(games, opponent, color), self._score, MoveLimit(games, max_moves)]
         self._env = TransformedEnv(GameEnv(games), Compose(*(each for each in stack if each is not None)))
-        self._on_illegal = on_illegal
-        self._attempts = count_attempts(on_illegal, 5)
+        self._attempts = Attempts(games, on_illegal)
         self._penalty = penalty
-        self._failures = torch.zeros_like(games.played)
         self._playing = [False] * rows
-        self._conversations: list[Conversation] = [[] for _ in range(rows)]
 
     def reset(self, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         """Start new games, and return `messages, info`.
@@ -93,15 +90,15 @@ class TextEnv:
             raise InputError(f"rows must be from 0 to {len(games) - 1}")
         self._seed(rows, seed)
         for row in rows:  # If the reset fails, nothing of the earlier game is left to show.
-            self._conversations[row] = []
+            self.turn.conversations[row] = []
             self._playing[row] = False
         mask = torch.zeros_like(games.live).index_fill(0, torch.tensor(rows, dtype=torch.int64), True)
         self._env.reset(TensorDict({"_reset": mask[:, None]}, len(games)))
-        self._failures = self._failures * ~mask
-        for row, conversation in zip(rows, self.renderer.ask(games, rows, [[]] * len(rows)), strict=True):
-            self._conversations[row] = conversation
+        self._attempts.clear(mask)
+        self.turn.ask(games, rows)
+        for row in rows:
             self._playing[row] = True
-        results = (list(map(self._messages, rows)), self._infos(rows))
+        results = (list(map(self.turn.messages, rows)), self._infos(rows))
         return results if self.batched else (results[0][0], results[1][0])
 
     def step(self, text: Any) -> tuple[Any, ...]:
@@ -113,8 +110,10 @@ class TextEnv:
         texts = self._check(text)
         active = torch.tensor([each is not None and on for each, on in zip(texts, self._playing, strict=True)])
         ended = active & games.live
-        move = self.renderer.judge(games.state, [each or "" for each in texts]) * ended
-        entries, self._failures = rule_on(games, move, ended, self._failures, self._attempts, self._on_illegal)
+        given = {row: Completion(texts[row] or "") for row in ended.nonzero().flatten().tolist()}
+        replies = self.turn.read(games, given)
+        move = torch.tensor([replies[row].move if row in replies else NO_MOVE for row in range(len(games))])
+        entries = self._attempts.judge(move, ended)
         played = games.played.tolist()
         # A game that its opponent's first move ended is paid at its own first step, not at another's.
         unpaid = ~active & ~games.paid
@@ -122,7 +121,7 @@ class TextEnv:
         out = self._env.step(TensorDict(entries, len(games)))["next"]
         games.paid = games.paid & ~unpaid
         illegal = entries["rejected"].tolist()
-        self._converse(ended.nonzero().flatten().tolist(), texts, played, illegal)
+        self.turn.advance(games, replies, played)
 
         terms = {name: out[f"reward/{name}"][:, 0].tolist() for name in self._score.terms}
         terms["penalty"] = [-self._penalty if each else 0.0 for each in illegal]
@@ -132,7 +131,7 @@ class TextEnv:
             infos[row] |= {"illegal": illegal[row], "rewards": {name: values[row] for name, values in terms.items()}}
             self._playing[row] &= live or not took
         results = (
-            list(map(self._messages, rows)),
+            list(map(self.turn.messages, rows)),
             [sum(info["rewards"].values()) for info in infos],
             out["terminated"][:, 0].tolist(),
             out["truncated"][:, 0].tolist(),
@@ -172,28 +171,6 @@ class TextEnv:
         if isinstance(text, str) or len(text) != len(self.games) or not all(isinstance(t, str | None) for t in text):
             raise InputError(f"a step takes a list of {len(self.games)} replies, each a string or None")
         return list(text)
-
-    def _converse(self, rows: list[int], texts: list[str | None], played: list[int], illegal: list[bool]) -> None:
-        games, renderer = self.games, self.renderer
-        now = games.played.tolist()
-        earlier = {}
-        for row in rows:
-            answer = Message("assistant", texts[row] or "")
-            if now[row] == played[row]:
-                self._conversations[row] = renderer.ask_again(games, row, self._conversations[row], answer)
-                continue
-            if illegal[row]:  # A move was played for the model.
-                (move,) = history.spell([int(games.moves[row, played[row]])], renderer.notation)
-                answer = Message("assistant", renderer.example(move))
-            earlier[row] = [*self._conversations[row], answer]
-        for row, conversation in zip(earlier, renderer.ask(games, list(earlier), list(earlier.values())), strict=True):
-            self._conversations[row] = conversation
-
-    def _messages(self, row: int) -> list[dict[str, str]]:
-        messages = as_dicts(self._conversations[row])
-        if messages and self.renderer.opens:
-            messages[-1]["content"] += self.renderer.opener
-        return messages
 
     def _infos(self, rows: Sequence[int]) -> list[dict[str, Any]]:
         game = self.games.game

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server, as a generator."""
+"""An OpenAI-compatible server that completes prompts."""
 
 import json
 import logging
@@ -13,14 +13,15 @@ from difflib import get_close_matches
 from typing import Any, Literal, NamedTuple
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
 
 from llmenv.common.errors import InputError, RunError
 from llmenv.common.options import Options, parse_options
 from llmenv.common.quoting import printable, quote
 from llmenv.games import noise
 from llmenv.policies.connection import Connection, NoResponse
-from llmenv.policies.generator import Completion, Request
 from llmenv.policies.responses import as_text, error_text, read_completion, read_usage
+from llmenv.prompting.completion import Completion
 
 Prompt = str | list[dict[str, str]]
 
@@ -100,14 +101,14 @@ class Endpoint:
         return None if dialect.length_field in dialect.omitted else self.budget or dialect.max_tokens
 
     def generate(
-        self, request: Request[Prompt], check: Callable[[], None] = lambda: None
+        self, prompts: dict[int, Prompt], keys: Tensor, temperature: float, check: Callable[[], None]
     ) -> Iterator[tuple[int, Completion]]:
         """Each row's completion. A new request starts only once an earlier one's has been taken, and `check` passes.
 
         A `RunError` from `check` or from the server is raised after the requests in flight, which are paid for.
         """
-        seeds = noise.below(request.keys, 2**30).tolist()
-        waiting = list(request.prompts)[::-1]
+        seeds = noise.below(keys, 2**30).tolist()
+        waiting = list(prompts)[::-1]
         running: dict[Future[Completion], int] = {}
         failure: RunError | None = None
         try:
@@ -116,7 +117,7 @@ class Endpoint:
                     while waiting and not failure and len(running) < self.options.concurrency:
                         check()
                         row = waiting.pop()
-                        arguments = (request.prompts[row], request.temperature, seeds[row])
+                        arguments = (prompts[row], temperature, seeds[row])
                         running[self._portal.start_task_soon(self._complete, *arguments)] = row
                     for future in wait(running, return_when=FIRST_COMPLETED).done:
                         row = running.pop(future)

@@ -1,4 +1,4 @@
-"""A language model as a player: a renderer and a generator."""
+"""A language model as a player, whether it runs here or on a server."""
 
 from abc import abstractmethod
 from collections import defaultdict
@@ -16,8 +16,9 @@ from llmenv.games.games import Games
 from llmenv.games.history import MARKS
 from llmenv.games.player import Ask, BasePlayer, Reply
 from llmenv.games.styles import Template
-from llmenv.transforms.chat import Conversation, Message
-from llmenv.transforms.formats import Renderer
+from llmenv.prompting.completion import Completion
+from llmenv.prompting.renderer import Renderer
+from llmenv.prompting.turn import Turn
 
 
 class LanguagePlayer(BasePlayer):
@@ -29,24 +30,21 @@ class LanguagePlayer(BasePlayer):
     strict = False
     """Take only the format's own notation and markers, as the env does."""
 
-    def __init__(self, renderer: Renderer, temperature: float, attempts: int) -> None:
+    def __init__(self, renderer: Renderer, opened: bool, temperature: float, attempts: int) -> None:
         self.renderer = renderer
         self.game = renderer.game
         self.style = renderer.style
         self.notation = renderer.style.notation
         self.temperature = temperature
         self.attempts = attempts
-        self._last: dict[int, tuple[str | None, list[int], Conversation]] = {}
-        """By row: the origin and the moves of the game in which it last moved, and the conversation up to there."""
+        self.turn = Turn(renderer, 0, opened)
+        """The conversations of the games that it plays."""
+        self._lines: dict[int, tuple[str | None, list[int]]] = {}
+        """By row: the origin and the moves of the game in which it last moved."""
 
     @abstractmethod
-    def ask(
-        self, conversations: dict[int, Conversation], games: Games, mask: Tensor, keys: Tensor
-    ) -> Iterator[tuple[int, Reply]]:
-        """One try on each row under `mask`, as it finishes. The rows' `conversations` are given if they matter."""
-
-    @abstractmethod
-    def as_message(self, reply: Reply) -> Message: ...
+    def complete(self, turn: Turn, games: Games, mask: Tensor, keys: Tensor) -> Iterator[dict[int, Completion]]:
+        """One try on each row under `mask`, by row as they finish. `turn` has the prompts if the format converses."""
 
     @property
     def tries(self) -> int:
@@ -65,61 +63,52 @@ class LanguagePlayer(BasePlayer):
         return moves
 
     def choose(self, games: Games, mask: Tensor) -> tuple[Tensor, dict[int, list[Reply]]]:
-        rows = mask.nonzero().flatten().tolist()
-        lines = dict(zip(rows, games.lines(rows), strict=True)) if self.renderer.converses else {}
-        conversations = self._begin_turn(games, {row: self._earlier(row, *line) for row, line in lines.items()})
-        tried: dict[int, list[Reply]] = defaultdict(list)
-        for row, reply in self._converse(conversations, games, mask, games.draw()):
-            tried[row].append(reply)
-        last = {row: replies[-1] for row, replies in tried.items()}
+        if len(self.turn.conversations) != len(games):
+            self.turn, self._lines = Turn(self.renderer, len(games), self.turn.opened), {}
+        rows = mask.nonzero().flatten().tolist() if self.renderer.converses else []
+        lines = dict(zip(rows, games.lines(rows), strict=True)) if rows else {}
         for row, (origin, line) in lines.items():
-            moves = [entry // MARKS for entry in line] + [last[row].played]
-            self._last[row] = (origin, moves, [*conversations[row], self.as_message(last[row])])
-        moves = [last[row].played if row in last else NO_MOVE for row in range(len(games))]
+            if not self._goes_on(row, origin, line):
+                self.turn.conversations[row] = []
+        self.turn.ask(games, rows)
+        tried: dict[int, list[Reply]] = defaultdict(list)
+        for row, reply in self._converse(self.turn, games, mask, games.draw()):
+            tried[row].append(reply)
+        moves = [tried[row][-1].played if row in tried else NO_MOVE for row in range(len(games))]
+        for row, (origin, line) in lines.items():
+            self.turn.accept(row, tried[row][-1])
+            self._lines[row] = origin, [entry // MARKS for entry in line] + [moves[row]]
         return torch.tensor(moves, device=games.device), tried
 
     def replies(self, games: Games, mask: Tensor, keys: Tensor) -> Iterator[tuple[int, Reply]]:
-        rows = mask.nonzero().flatten().tolist() if self.renderer.converses else []
-        return self._converse(self._begin_turn(games, {row: [] for row in rows}), games, mask, keys)
+        turn = Turn(self.renderer, len(games), self.turn.opened)
+        turn.ask(games, mask.nonzero().flatten().tolist() if self.renderer.converses else [])
+        return self._converse(turn, games, mask, keys)
 
-    def _converse(
-        self, conversations: dict[int, Conversation], games: Games, mask: Tensor, keys: Tensor
-    ) -> Iterator[tuple[int, Reply]]:
-        """Each try. Rejected ones and their feedback are added to the `conversations`."""
+    def _converse(self, turn: Turn, games: Games, mask: Tensor, keys: Tensor) -> Iterator[tuple[int, Reply]]:
+        """Each try, until one holds a legal move."""
         for attempt in range(self.attempts):
             if not mask.any():
                 return
             # A try that would only repeat the first is not asked for, but it counts if the journal has it.
-            ask: Ask = partial(self._ask_and_review, conversations) if attempt < self.tries else lambda *_: iter(())
+            ask: Ask = partial(self._try, turn) if attempt < self.tries else lambda *_: iter(())
             again = [False] * len(games)
             for row, reply in self._recall_or(ask, games, mask, noise.mix(keys, -attempt) if attempt else keys):
                 again[row] = not (reply.played or reply.error)
-                if again[row] and row in conversations:
-                    conversations[row] = self.renderer.ask_again(games, row, conversations[row], self.as_message(reply))
+                if again[row]:
+                    turn.reject(games, row, reply)
                 yield row, reply
             mask = torch.tensor(again, device=games.device)
 
-    def _ask_and_review(
-        self, conversations: dict[int, Conversation], games: Games, mask: Tensor, keys: Tensor
-    ) -> Iterator[tuple[int, Reply]]:
-        game = games.game
-        for row, reply in self.ask(conversations, games, mask, keys):
-            found = None if self.strict else NO_MOVE
-            if not (self.strict or reply.move or reply.error or reply.unanswered):
-                state = games.state.take(torch.tensor([row], device=games.device))
-                if word := game.review(game.describe(state)[0], reply.answer, self.notation, False).move:
-                    found = int(game.find_moves(state, [word], game.plain))
-            yield row, reply._replace(lenient=found)
+    def _try(self, turn: Turn, games: Games, mask: Tensor, keys: Tensor) -> Iterator[tuple[int, Reply]]:
+        for completions in self.complete(turn, games, mask, keys):
+            yield from turn.read(games, completions, lenient=not self.strict).items()
 
-    def _begin_turn(self, games: Games, earlier: dict[int, Conversation]) -> dict[int, Conversation]:
-        begun = self.renderer.ask(games, list(earlier), list(earlier.values())) if earlier else []
-        return dict(zip(earlier, begun, strict=True))
-
-    def _earlier(self, row: int, origin: str | None, line: list[int]) -> Conversation:
-        """The row's conversation, if this game goes on from the player's last move in it."""
-        known_origin, moves, conversation = self._last.get(row, (None, [], []))
-        goes_on = origin == known_origin and len(line) - len(moves) in (0, 1)
-        return conversation if goes_on and [entry // MARKS for entry in line[: len(moves)]] == moves else []
+    def _goes_on(self, row: int, origin: str | None, line: list[int]) -> bool:
+        """Whether a game goes on from the player's last move on its row. Asking forgets that move."""
+        known, moves = self._lines.pop(row, ("", []))
+        so_far = [entry // MARKS for entry in line[: len(moves)]]
+        return origin == known and len(line) - len(moves) in (0, 1) and so_far == moves
 
     def setup(self) -> dict[str, Any]:
         setup = {"format": self.renderer.name or "custom", "temperature": self.temperature, "legal_only": False}

@@ -1,11 +1,8 @@
 """A token policy with no model."""
 
-from typing import Any
-
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from torch import Tensor
 
 from llmenv.games import noise
 from llmenv.transforms.env import TokenEnv
@@ -22,16 +19,16 @@ class RandomLegal(TensorDictModuleBase):
         self.in_keys: list[str] = []
         self.out_keys = ["action"]
         self.games, self.reader = env.games, env.format.reader
-        self.__dict__["append"] = env.append  # Not a submodule: it belongs to the env.
         lexicon = self.reader.lexicon
         columns = lexicon.continuations
         real = (columns < len(lexicon.tokens)).sum(2, keepdim=True)
         longest = columns.gather(2, (real - 1).clamp(min=0)).squeeze(2)
         tokens = torch.tensor([*lexicon.tokens, lexicon.tokens[lexicon.end_column]])
         self._next_token = tokens[longest].to(env.device)  # [words + 1, letters]
+        self._answer_start = torch.tensor(self.reader.answer_start([]), dtype=torch.int64).to(env.device)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        games, words, span = self.games, self.append.words, self.reader.span()
+        games, words, span = self.games, self.reader.legal.words, self.reader.span()
         pick = noise.below(games.draw() >> 32, games.state.count)  # Other bits than a random player takes.
         word = words.gather(1, pick[:, None]).squeeze(1).long()
         astray = games.rows((word < span.low) | (word >= span.high))
@@ -40,13 +37,7 @@ class RandomLegal(TensorDictModuleBase):
             alive = (others >= astray.take(span.low)[:, None]) & (others < astray.take(span.high)[:, None])
             word = astray.put(word, others.masked_fill(~alive, none).amin(1).long())
         action = self._next_token.take(span.depth.add(word, alpha=self._next_token.shape[1]))
-        return tensordict.set("action", self._open_answers(action))
-
-    def _open_answers(self, action: Tensor) -> Tensor:
-        """In a format with reasoning, write the opening marker first."""
-        reader: Any = self.reader
-        if (answering := reader.answering()) is None:
-            return action
-        (opener,) = reader.lexicon.vocabulary.encode([reader.opener])
-        opening = torch.tensor([opener[length % len(opener)] for length in reader.lengths], device=action.device)
-        return torch.where(answering, action, opening)
+        if (answering := self.reader.answering) is not None:  # After reasoning, the opener must be written first.
+            opening = self._answer_start.take(self.reader.length % len(self._answer_start))
+            action = torch.where(answering, action, opening)
+        return tensordict.set("action", action)

@@ -3,18 +3,17 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from llmenv.common.errors import RunError
-from llmenv.common.reasoning import has_marks, open_mark
+from llmenv.common.errors import InputError, RunError
+from llmenv.common.reasoning import has_marks
 from llmenv.games.games import Games
 from llmenv.games.player import Reply
 from llmenv.policies.endpoint import ANSWER_TOKENS, Endpoint, Prompt
-from llmenv.policies.generator import Completion, Request
 from llmenv.policies.language import LanguagePlayer
-from llmenv.transforms.chat import Conversation, Message, as_dicts
-from llmenv.transforms.formats import Renderer
+from llmenv.prompting.completion import Completion
+from llmenv.prompting.renderer import Renderer
+from llmenv.prompting.turn import Turn
 
 _PATIENCE = (36, 52, 68)
 """A run stops after this many cut-off replies, if 0, 1 or 2 others have come. With more, it never does."""
@@ -26,13 +25,13 @@ class EndpointPlayer(LanguagePlayer):
     samples = 1
 
     def __init__(self, endpoint: Endpoint, renderer: Renderer, *, temperature: float = 1.0, attempts: int = 5) -> None:
-        super().__init__(renderer, temperature, attempts)
+        if renderer.force_answer:
+            raise InputError("an endpoint's answer cannot be started for it: force_answer needs a local model")
         self.endpoint = endpoint
         endpoint.api = endpoint.api or ("chat" if renderer.chat else "completions")
         self.chat = endpoint.api == "chat"
         self.priced = endpoint.options.input_price is not None
-        self._opened = not (self.chat or renderer.reasoning)
-        self._opener = renderer.opener if self._opened else ""
+        super().__init__(renderer, not (self.chat or renderer.reasoning), temperature, attempts)
         self._cut_off = self._finished = 0
         # A chat reply cannot be started for the model, so by default it has room for any reasoning.
         if endpoint.budget is None and (renderer.reasoning or not self.chat):
@@ -44,23 +43,13 @@ class EndpointPlayer(LanguagePlayer):
     def name(self) -> str:
         return self.endpoint.url
 
-    def ask(
-        self, conversations: dict[int, Conversation], games: Games, mask: Tensor, keys: Tensor
-    ) -> Iterator[tuple[int, Reply]]:
+    def complete(self, turn: Turn, games: Games, mask: Tensor, keys: Tensor) -> Iterator[dict[int, Completion]]:
         rows = mask.nonzero().flatten().tolist()
-        conversations = conversations or self._begin_turn(games, {row: [] for row in rows})
-        request = Request({row: self._prompt(conversations[row]) for row in rows}, keys, self.temperature)
-        for row, completion in self.endpoint.generate(request, self._check):
-            reply = self._read(completion, games, row)
-            if reply.unanswered == "cut off":
-                self._cut_off += 1
-            elif not reply.error:
-                self._finished += 1
-            yield row, reply
-
-    def as_message(self, reply: Reply) -> Message:
-        text = "" if reply.unanswered == "cut off" else reply.text  # A draft would fill the context.
-        return Message("assistant", self._opener + text or "…")  # Some refuse a blank.
+        if not self.renderer.converses:
+            turn.start(games, rows)
+        prompts = {row: self._prompt(turn.messages(row)) for row in rows}
+        for row, completion in self.endpoint.generate(prompts, keys, self.temperature, self._check):
+            yield {row: self._settle(completion)}
 
     def setup(self) -> dict[str, Any]:
         return super().setup() | {"model": self.endpoint.model, "max_tokens": self.endpoint.max_tokens}
@@ -80,34 +69,23 @@ class EndpointPlayer(LanguagePlayer):
                 f"give the model more, as in {self.name},max_tokens=N, or have it reason less"
             )
 
-    def _prompt(self, conversation: Conversation) -> Prompt:
-        if self.chat:
-            return as_dicts(conversation)
-        return "\n".join(message.content for message in conversation) + self._opener
+    def _try(self, turn: Turn, games: Games, mask: Tensor, keys: Tensor) -> Iterator[tuple[int, Reply]]:
+        for row, reply in super()._try(turn, games, mask, keys):
+            self._cut_off += reply.unanswered == "cut off"
+            self._finished += not (reply.error or reply.unanswered == "cut off")
+            yield row, reply
 
-    def _read(self, completion: Completion, games: Games, row: int) -> Reply:
-        renderer, options = self.renderer, self.endpoint.options
-        text, at_limit = completion.text, completion.stop == "length"
+    def _prompt(self, messages: list[dict[str, str]]) -> Prompt:
+        return messages if self.chat else "\n".join(message["content"] for message in messages)
+
+    def _settle(self, completion: Completion) -> Completion:
+        """With its cost, and with what is known of where its reasoning lies."""
+        options = self.endpoint.options
+        cost = completion.prompt_tokens * (options.input_price or 0)
+        cost += completion.completion_tokens * (options.output_price or 0)
+        text = completion.text
         if completion.stop == "stop" and not text.strip():  # Some servers take a whole reply for reasoning.
             text = completion.reasoning or text
         # A chat template may open the reasoning in the prompt. Then nothing in the reply shows that it is a draft.
-        draft = at_limit and self.chat and not (completion.reasoning or has_marks(text))
-        word = None if draft or completion.stop == "refusal" else renderer.read(text, self._opened)
-        position = games.state.take(torch.tensor([row], device=games.device))
-        move = int(games.game.find_moves(position, [word or ""], self.notation))
-        unmarked = word is None or (self.chat and not (renderer.closer or move))  # Then the move can be anywhere.
-        # A base model whose answer was started for it runs on to the limit, whatever its move.
-        cut_off = at_limit and (bool(open_mark(text)) and not move if self._opened else unmarked)
-        cost = completion.prompt_tokens * (options.input_price or 0)
-        cost += completion.completion_tokens * (options.output_price or 0)
-        return Reply(
-            text=text,
-            answer=text.strip() if unmarked else word or "",
-            move=move,
-            error=completion.error,
-            unanswered="refused" if completion.stop == "refusal" else "cut off" if cut_off else None,
-            prompt_tokens=completion.prompt_tokens,
-            completion_tokens=completion.completion_tokens,
-            seconds=completion.seconds,
-            cost=cost / 1e6 if self.priced else None,
-        )
+        draft = completion.stop == "length" and self.chat and not (completion.reasoning or has_marks(text))
+        return completion._replace(text=text, draft=draft, cost=cost / 1e6 if self.priced else None)

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from llmenv.policies.generator import Completion
+from llmenv.prompting.completion import Completion
 
 _REFUSALS = ("content_filter", "refusal", "safety")
 _LIMITS = ("length", "max_tokens", "model_length")

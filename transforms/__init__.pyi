@@ -1,10 +1,10 @@
 from .append import AppendToken as AppendToken
 from .conditional import Conditional as Conditional
 from .env import TokenEnv as TokenEnv
-from .formats import make_format as make_format
 from .history import History as History
 from .limit import MoveLimit as MoveLimit
 from .mask import LegalMask as LegalMask
 from .opponent import Opponent as Opponent
 from .prompt import Prompt as Prompt
+from .prompt import make_format as make_format
 from .score import Score as Score

@@ -14,10 +14,10 @@ from llmenv.common.errors import InputError
 from llmenv.games.env import GameEnv
 from llmenv.games.games import Games
 from llmenv.games.starts import Starts
+from llmenv.prompting.formats import Format
 from llmenv.transforms.append import AppendToken
 from llmenv.transforms.base import GameTransform
 from llmenv.transforms.compiling import compile_method
-from llmenv.transforms.formats import Format
 from llmenv.transforms.mask import LegalMask
 from llmenv.transforms.prompt import Prompt
 from llmenv.transforms.select import leaves, select
@@ -106,6 +106,18 @@ class TokenEnv(TransformedEnv):
             raise InputError(f"a reset cannot start from {min(named)!r}: give positions= to make, or call use_starts")
         return super().reset(tensordict, **options)
 
+    def rollout(self, max_steps: int, policy: Any = None, callback: Any = None, **options: Any) -> TensorDictBase:
+        """As in TorchRL. With reasoning, steps are stacked lazily, so one that adds a token stores only that."""
+        if not self.format.reader.opener or options.get("return_contiguous"):
+            return super().rollout(max_steps, policy, callback, **options)
+
+        def mark(env: "TokenEnv", td: TensorDictBase) -> None:
+            if callback is not None:
+                callback(env, td)
+            td.set("_lazy", td.get("done"))  # TorchRL stacks lazily only if a step lacks a key, as one will this one.
+
+        return super().rollout(max_steps, policy, mark, **options).exclude("_lazy")
+
     def restart(self, td: TensorDictBase) -> TensorDictBase:
         """An observation with the rows that are done in `td` reset. Off the CPU, it reads nothing back."""
         done = td.get("done")
@@ -130,8 +142,14 @@ class TokenEnv(TransformedEnv):
         return self.restart(tensordict) if tensordict.get("done").any() else tensordict
 
     def advance(self, td: TensorDictBase) -> TensorDictBase:
-        """What `step` puts under `next`, without TorchRL's checks. Rows outside `td["stepping"]` take no token."""
-        return self._step_rows(td)
+        """What `step` puts under `next`, for the rows under `td["stepping"]`, whose tokens the reader has had already.
+
+        It skips TorchRL's checks. The other rows are not done, and what their games owe is paid at their next step.
+        """
+        stepping, paid = td.get("stepping"), self.games.paid
+        after = self._step_rows(td)
+        self.games.paid = torch.where(stepping, self.games.paid, paid)
+        return after.set("done", after.get("done") & stepping[:, None])
 
     def compile_step(self, **options: Any) -> None:
         """Run `step` as one graph of `torch.compile`, and `restart` as another unless other transforms are added."""
@@ -158,9 +176,6 @@ class TokenEnv(TransformedEnv):
             self._follow_starts()
         self.load_step_state(deepcopy({name: value for name, value in state_dict.items() if name != "starts"}))
 
-    snapshot = state_dict
-    restore = load_state_dict
-
     def load_step_state(self, state: dict[str, Any]) -> None:
         for name, (_, load) in self._components().items():
             if name in state:
@@ -186,7 +201,7 @@ class TokenEnv(TransformedEnv):
         stepping = tensordict.get("_step", None)
         if stepping is not None:
             out = self._step_rows(tensordict)
-            observed = out.select(*self.observation_keys).exclude("moved", "illegal")
+            observed = out.select(*self.observation_keys).exclude("moved", "illegal", "forced")
             before = tensordict.select(*leaves(observed), strict=False)
             return out.update(self._merge(stepping.reshape(-1), observed, before))
         if self._compiled is None:

@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"--max-games must be from 1 to {_MOST_GAMES}, not {args.max_games}")
     from llmenv.catalog import find_game
     from llmenv.integrations.openenv import serve
-    from llmenv.prompts import take_style
+    from llmenv.prompting.options import take_style
     from llmenv.text import default_style
 
     options = read_options(args)

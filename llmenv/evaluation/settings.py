@@ -18,7 +18,7 @@ from llmenv.games.record import Record
 from llmenv.games.starts import Starts
 from llmenv.games.styles import Style
 from llmenv.players import PlayerLike
-from llmenv.prompts import PROMPT_OPTIONS
+from llmenv.prompting.options import PROMPT_OPTIONS
 from llmenv.transforms.rewards import Rewards, Term, as_terms
 
 

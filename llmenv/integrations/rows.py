@@ -4,18 +4,20 @@ from typing import Any
 
 from llmenv.games.games import Games
 from llmenv.games.starts import Starts
-from llmenv.transforms.chat import as_dicts
-from llmenv.transforms.formats import Renderer
+from llmenv.prompting.renderer import Renderer
+from llmenv.prompting.turn import Turn
 
 
 def prompt_rows(renderer: Renderer, starts: Starts) -> list[dict[str, Any]]:
     """For each start, its `prompt` (messages in a chat format, and otherwise text) and its position."""
     games = Games(starts.game, len(starts), starts, capacity=0, in_order=True)
-    conversations = renderer.ask(games, range(len(starts)), [[]] * len(starts))
-    opener = renderer.opener if renderer.opens else ""
+    turn = Turn(renderer, len(starts))
+    turn.ask(games, range(len(starts)))
     return [
-        {"prompt": as_dicts(each) if renderer.chat else each[0].content + opener, starts.game.position_name: position}
-        for each, position in zip(conversations, starts.game.describe(starts.state), strict=True)
+        {"prompt": each if renderer.chat else each[0]["content"], starts.game.position_name: position}
+        for each, position in zip(
+            map(turn.messages, range(len(starts))), starts.game.describe(starts.state), strict=True
+        )
     ]
 
 
@@ -24,4 +26,4 @@ def completion(renderer: Renderer, move: str) -> str | list[dict[str, str]]:
     text = renderer.example(move)
     if renderer.chat:
         return [{"role": "assistant", "content": text}]
-    return text.removeprefix(renderer.opener) if renderer.opens else text
+    return text.removeprefix(Turn(renderer, 0).cue)

@@ -24,11 +24,13 @@ from llmenv.integrations.rows import prompt_rows
 from llmenv.policies.lm.contexts import Edits
 from llmenv.policies.lm.model import LanguageModel
 from llmenv.policies.lm.policy import ModelPolicy
+from llmenv.prompting.completion import Completion
+from llmenv.prompting.renderer import Renderer, find_style
+from llmenv.prompting.turn import Turn
 from llmenv.training.collection.positions import Pools, derive, is_held_out
 from llmenv.training.config.settings import PositionsConfig
 from llmenv.transforms import rewards as built_in
 from llmenv.transforms.env import TokenEnv
-from llmenv.transforms.formats import find_renderer, find_style
 from llmenv.transforms.rewards import Rewards, Term, judge_moves
 from llmenv.transforms.score import add_terms
 
@@ -63,7 +65,7 @@ def dataset(
         raise InputError("a data set for TRL needs the datasets package: install llmenv's `trl` extra") from None
     check_counts(size=size)
     rules = find_game(game)
-    renderer = find_renderer(rules, format)
+    renderer = Renderer(rules, format)
     count = size + size // 4 + 16
     if positions:
         starts = _without_held_out(Starts.from_file(rules, Path(positions), plies=plies, count=count, seed=seed), seed)
@@ -103,7 +105,8 @@ def reward_functions(
     def judge(texts: tuple[str, ...], records: tuple[Record, ...], style: Style) -> dict[str, list[float]]:
         numbers = {record: number for number, record in enumerate(dict.fromkeys(records))}
         starts = Starts.of(rules, list(numbers)).take(torch.tensor([numbers[record] for record in records]))
-        moves = find_renderer(rules, style).judge(starts.state, texts)
+        replies = Turn(Renderer(rules, style), 0).read(starts, dict(enumerate(map(Completion, texts))))
+        moves = torch.tensor([reply.move for reply in replies.values()])
         played = moves != NO_MOVE
         earned = judge_moves(terms, starts.where(played), moves[played]) if played.any() else {}
         zeros = torch.zeros(len(texts))
@@ -215,7 +218,7 @@ def _play_out(env: TokenEnv, policy: ModelPolicy, max_moves: int, max_tokens: in
     """Each game as one sequence. TRL takes one that does not end in `eos` as clipped, so only those lack it."""
     td = env.reset()
     edits = Edits.read(td)
-    prompts = [tokens for _, tokens in edits.lists()]
+    prompts = [tokens for _, tokens in edits.by_row().values()]
     # For each token of a game: its id, its log-probability, and whether the model sampled it.
     games: list[list[tuple[int, float, int]]] = [[] for _ in prompts]
     total = torch.zeros(len(prompts), device=env.device)
@@ -227,9 +230,9 @@ def _play_out(env: TokenEnv, policy: ModelPolicy, max_moves: int, max_tokens: in
         made += td["next", "moved"][:, 0]
         td = env.step_mdp(td)
         edits = Edits.read(td)
-        following = edits.lists()
+        following = edits.by_row()
         for row in active:
-            (token, log_prob), (keep, tokens) = sampled[row], following[row]
+            (token, log_prob), (keep, tokens) = sampled[row], following.get(row, (0, []))
             again = (prompts[row] + [step[0] for step in games[row]])[keep:] if tokens else []
             repeated, tokens = tokens[: len(again)], tokens[len(again) :]
             if repeated != again:

@@ -25,7 +25,8 @@ from llmenv.policies.lm.policy import ModelPolicy
 from llmenv.policies.lm.tiny import token_features
 from llmenv.policies.lm.weights import frozen_copy
 from llmenv.policies.players import RandomPlayer
-from llmenv.prompts import restyle
+from llmenv.prompting.options import restyle
+from llmenv.prompting.renderer import Renderer, find_style
 from llmenv.training.collection.collectors import Collector, GroupCollector, WindowCollector
 from llmenv.training.collection.examples import GameFile, ScoredGames, ScoredPositions, TargetSource
 from llmenv.training.collection.graph import GraphRollout
@@ -42,7 +43,6 @@ from llmenv.training.reporting.validation import Validator
 from llmenv.training.trainer import Trainer
 from llmenv.training.world import World
 from llmenv.transforms.env import TokenEnv
-from llmenv.transforms.formats import Renderer, find_renderer, find_style
 from llmenv.transforms.rewards import Rewards, Term, host_term
 from llmenv.transforms.score import add_terms
 
@@ -97,7 +97,7 @@ def build_trainer(
             remarks.append(file.summary())
         else:
             source = _scored_source(config, pools, partial(make_player, model), seat, warmup_seed)
-        warmup = Warmup(learner, source, renderer, env.format, config.warmup.batch, warmup_seed)
+        warmup = Warmup(learner, source, env.format, config.warmup.batch, warmup_seed)
         if config.warmup.file and file.held_out:
             validator.extra["held_out_loss"] = partial(warmup.loss, file.sample(file.held_out, 256, seed=0))
 
@@ -135,7 +135,7 @@ def _choose_renderer(config: TrainConfig, game: Game) -> Renderer:
         chat_options=prompt.chat_options or None,
         **prompt.model_dump(include={"system", "turns", "follow_up", "feedback"}),
     )
-    return find_renderer(game, style)
+    return Renderer(game, style)
 
 
 def _reward_terms(

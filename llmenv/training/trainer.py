@@ -109,7 +109,7 @@ class Trainer:
         return {name: component.state_dict() for name, component in self._components().items()}
 
     def load_state_dict(self, version: int, state: dict[str, Any]) -> None:
-        state = upgrade(version, state, self._pool_at)
+        state = upgrade(version, state, self._pool_at, self.collector.env.format.reader)
         for name, component in self._components().items():
             component.load_state_dict(state[name])
 

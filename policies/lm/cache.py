@@ -1,7 +1,4 @@
-"""A KV cache in which each row has its own write position, and passes that are planned on the host.
-
-The new tokens of all rows go through the model as one packed sequence, so nothing but attention is ever padded.
-"""
+"""A KV cache in which each row has its own write position, and the two kinds of forward pass over it."""
 
 from typing import NamedTuple
 
@@ -48,6 +45,7 @@ class _Group(NamedTuple):
 class Plan:
     """One forward pass, in which row `rows[i]` computes the positions from `start[i]` up to `end[i]`.
 
+    It is planned on the host, and all new tokens form one packed sequence, so nothing but attention is padded.
     `copies` (to, from, position) fills rows from others that hold the same context.
     """
 
@@ -107,3 +105,24 @@ class Plan:
             mixed = layer.attend(queries, keys, values, group.masks[layer.window])
             outputs.append(mixed.transpose(1, 2).flatten(0, 1).index_select(0, group.places))
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None]
+
+
+class Chunk:
+    """One forward pass with fixed shapes, whose tokens [B, W] lie at `positions` and are stored at `places`.
+
+    No context is longer than `length`.
+    """
+
+    def __init__(self, cache: Cache, positions: Tensor, places: Tensor, length: int) -> None:
+        self.cache, self.positions, self.places, self.length = cache, positions, places, length
+        self._rows = torch.arange(cache.rows, device=positions.device)[:, None]
+        self._masks: dict[int | None, Tensor] = {}  # By window.
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        stores = self.cache.reserve(layer.number, (key, value), self.length)
+        for store, new in zip(stores, (key, value), strict=True):
+            store[self._rows, :, self.places] = new.transpose(1, 2)  # The compiler would copy it for a `scatter_`.
+        if layer.window not in self._masks:
+            self._masks[layer.window] = layer.mask(self.positions, self.length)
+        keys, values = (store[:, :, : self.length] for store in stores)
+        return layer.attend(query, keys, values, self._masks[layer.window]).transpose(1, 2).contiguous()

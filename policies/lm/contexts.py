@@ -1,10 +1,19 @@
 """Each row's context, kept on the host by applying the env's edits."""
 
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
+
+from llmenv.policies.lm.trie import PrefixTrie
+
+Edit = tuple[int, list[int]]
+"""How many tokens of a context to keep, and those to append."""
+_WIDE = 1024  # Columns, from which it pays to look first how many are in use.
 
 
 class Edits(NamedTuple):
@@ -19,26 +28,33 @@ class Edits(NamedTuple):
 
     @classmethod
     def read(cls, td: TensorDictBase) -> "Edits":
-        """Fetch them in one transfer. Rows that are `done` need no action, so they count as idle."""
-        count = td.get("count") * ~td.get("done") if "done" in td else td.get("count")
-        packed = torch.cat([td.get("keep"), count, td.get("tokens")], -1).cpu().numpy()
-        return cls(packed[..., 0], packed[..., 1], packed[..., 2:])
+        """Fetch them from the device. Rows that are `done` need no action, so they count as idle."""
+        return cls.unpack(pack_edits(td, ~td.get("done")[:, 0] if "done" in td else None).cpu().numpy())
 
     @classmethod
-    def replacing(cls, rows: int, contexts: dict[int, list[int]]) -> "Edits":
-        """Edits that give some of the rows whole new contexts."""
-        count = np.zeros(rows, np.int32)
-        tokens = np.zeros((rows, max(map(len, contexts.values()))), np.int32)
-        for row, context in contexts.items():
-            count[row] = len(context)
-            tokens[row, : len(context)] = context
-        return cls(np.zeros_like(count), count, tokens)
+    def unpack(cls, packed: np.ndarray) -> "Edits":
+        return cls(packed[:, 0], packed[:, 1], packed[:, 2:])
 
-    def lists(self) -> list[tuple[int, list[int]]]:
-        """For each row: what to keep, and the tokens to append."""
+    @classmethod
+    def of(cls, rows: int, edits: Mapping[int, Edit]) -> "Edits":
+        packed = np.zeros((rows, 2 + max((len(tokens) for _, tokens in edits.values()), default=0)), np.int32)
+        for row, (keep, tokens) in edits.items():
+            packed[row, : 2 + len(tokens)] = keep, len(tokens), *tokens
+        return cls.unpack(packed)
+
+    def by_row(self) -> dict[int, Edit]:
+        """The edits of the rows that are not idle, each only as long as it is."""
         flat = self.tokens[np.arange(self.tokens.shape[1]) < self.count[:, None]].tolist()
-        ends = self.count.cumsum().tolist()
-        return [(keep, flat[start:end]) for keep, start, end in zip(self.keep.tolist(), [0, *ends], ends, strict=False)]
+        bounds, keeps = [0, *self.count.cumsum().tolist()], self.keep.tolist()
+        return {row: (keeps[row], flat[bounds[row] : bounds[row + 1]]) for row in self.count.nonzero()[0].tolist()}
+
+
+def pack_edits(td: TensorDictBase, mask: Tensor | None, trim: bool = True) -> Tensor:
+    """[B, 2 + W] An observation's edits, with the rows outside `mask` [B] idle. To `trim` wide ones takes a read."""
+    count, tokens = td.get("count") if mask is None else td.get("count") * mask[:, None], td.get("tokens")
+    if trim and tokens.shape[1] > _WIDE:
+        tokens = tokens[:, : int(count.max())]
+    return torch.cat([td.get("keep"), count, tokens], 1)
 
 
 class Contexts:
@@ -71,6 +87,21 @@ class Contexts:
         np.minimum.at(same, row[differs], place[differs])
         self.tokens[row, place], self.length = new, end.astype(np.int64)
         return same
+
+
+def follow(trie: PrefixTrie, edits: Mapping[int, Edit], actions: Sequence[int]) -> dict[int, tuple[int, int]]:
+    """Grow a trie by one row's steps. Returns the tree and the node at which each step is taken, by its number.
+
+    `edits` are by the number of the step that they precede, in order. Any other step follows the one of the
+    `actions` before it. The first edit keeps nothing.
+    """
+    places = {}
+    for step, end in pairwise([*edits, len(actions)]):
+        keep, tokens = edits[step]
+        places[step] = trie.edit(keep, tokens)
+        if end > step + 1:
+            places.update(enumerate(trie.branch(keep + len(tokens), actions[step : end - 1]), step + 1))
+    return places
 
 
 def ragged(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

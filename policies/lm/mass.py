@@ -10,7 +10,7 @@ from torch import Tensor
 from llmenv.games.starts import Starts
 from llmenv.policies.lm.sampling import CHUNK, Sampling
 from llmenv.policies.lm.trie import PrefixTrie
-from llmenv.transforms.lexicon import Lexicon
+from llmenv.prompting.lexicon import Lexicon
 
 _BUDGET = 2048  # Tokens in one pass.
 

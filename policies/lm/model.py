@@ -15,7 +15,7 @@ from llmenv.policies.lm.cache import Cache, Plan
 from llmenv.policies.lm.packing import TreeBatch, batches, stack
 from llmenv.policies.lm.probe import why_slow
 from llmenv.policies.lm.trie import PrefixTrie
-from llmenv.transforms.vocabulary import stop_tokens_of
+from llmenv.prompting.vocabulary import stop_tokens_of
 
 Result = TypeVar("Result")
 

@@ -12,70 +12,27 @@ from llmenv.common.errors import InputError
 from llmenv.games import noise
 from llmenv.games.game import Game
 from llmenv.games.games import Games
-from llmenv.games.player import Reply
+from llmenv.games.player import BasePlayer, Reply
 from llmenv.games.starts import Starts
 from llmenv.games.styles import Style
-from llmenv.policies.generator import Request
 from llmenv.policies.language import LanguagePlayer
-from llmenv.policies.lm.generator import LocalGenerator
+from llmenv.policies.lm.contexts import Edits
+from llmenv.policies.lm.decoder import Decoder
 from llmenv.policies.lm.mass import move_probabilities
 from llmenv.policies.lm.model import LanguageModel
+from llmenv.policies.lm.sampler import Sampler
 from llmenv.policies.lm.sampling import Sampling
+from llmenv.policies.lm.static import StaticDecoder
 from llmenv.policies.lm.thought import Thought, ThoughtRecorder
-from llmenv.transforms.append import AppendToken
-from llmenv.transforms.chat import Conversation, Message
-from llmenv.transforms.formats import Format, find_renderer
-from llmenv.transforms.formats.transcript import UnspellableStart
-from llmenv.transforms.mask import LegalMask
-from llmenv.transforms.vocabulary import Tokenizer, vocabulary
+from llmenv.prompting.completion import Completion
+from llmenv.prompting.formats import Format, make_format
+from llmenv.prompting.formats.template import TemplateFormat
+from llmenv.prompting.formats.transcript import UnspellableStart
+from llmenv.prompting.renderer import Renderer
+from llmenv.prompting.turn import Turn
+from llmenv.prompting.vocabulary import Tokenizer
 
-
-class MoveConstraint:
-    """One attempt a row, stopped, masked and read by the same parts as in the env."""
-
-    def __init__(self, format: Format) -> None:
-        self.format = format
-        self.limit = format.reader.limit
-        self._append = AppendToken(format.games, format.reader)
-        self._mask = LegalMask(self._append)
-
-    def begin(self, starts: Starts, max_context: int) -> list[list[int]]:
-        """Put each start on a row, and return the prompts. A transcript that is too long gives way to its position."""
-        try:
-            self._fit(starts, max_context)
-        except UnspellableStart:  # Then the model gets the end of the transcript, unless that has a header too.
-            self._fit(starts, math.inf)
-        tokens, counts = self.restart()
-        rows = zip(tokens[:, : int(counts.max())].tolist(), counts.tolist(), strict=True)
-        return [row[max(0, count + self.limit - max_context) : count] for row, count in rows]
-
-    def restart(self) -> tuple[Tensor, Tensor]:
-        """Begin an attempt in each game as it stands. Returns the prompts [B, W] and their lengths [B]."""
-        games = self.format.games
-        everyone = torch.ones_like(games.cut)
-        self.format.reader.clear(everyone)
-        self._append.list_moves(everyone)
-        self.moves = torch.zeros_like(games.played)
-        """[B] The legal move that each finished attempt spells, or `NO_MOVE`."""
-        return self.format.opening(games.rows(everyone))
-
-    def _fit(self, starts: Starts, limit: float) -> None:
-        while True:
-            self.format.games.use(starts)
-            self.format.use_starts()
-            if (needed := self.format.longest_opening + self.format.room) <= limit:
-                return
-            if not starts.length.any():
-                raise InputError(f"the longest prompt and a move need {needed} tokens, but the context holds {limit}")
-            starts = starts.without_history(starts.length >= 0.9 * starts.length.max())
-
-    def allowed(self) -> tuple[Tensor, Tensor | None]:
-        return self._mask.current(), self.format.reader.answering()
-
-    def advance(self, token: Tensor, active: Tensor) -> Tensor:
-        reading = self.format.reader.read(token, active)
-        self.moves = torch.where(reading.ended, self._append.match(reading), self.moves)
-        return reading.ended
+_REPLY_TOKENS = 2**16  # In the replies of one batch of a large model, whose cache must fit in memory.
 
 
 class ModelPlayer(LanguagePlayer):
@@ -98,103 +55,147 @@ class ModelPlayer(LanguagePlayer):
         legal_only: bool = False,
         attempts: int = 5,
     ) -> None:
-        self.model = model if isinstance(model, LanguageModel) else LanguageModel(model)
-        super().__init__(find_renderer(game.to(self.model.device), format), temperature, attempts)
+        renderer = Renderer(game.to(model.device), format)
+        self.model = model if isinstance(model, LanguageModel) else LanguageModel(model, max_context=renderer.context)
+        super().__init__(renderer, not renderer.reasoning, temperature, attempts)
         self.tokenizer = tokenizer
         self.legal_only = legal_only
         self.on_token: Callable[[Tensor, Tensor], None] | None = None
-        """As in `LocalGenerator`."""
+        """As in `Sampler`."""
         self.on_thought: Callable[[Thought], None] | None = None
         """Shows a turn in a single game as it grows. Then used-up attempts are followed by legal-only ones."""
-        if self.model.width > 256 and self.model.device.type == "cpu":
-            self.batch = 64  # A large model's cache must fit in memory.
         self._build(1)  # So that a tokenizer, a format or a temperature that cannot work is refused now.
+        if self.model.width > 256:
+            most = 64 if self.model.device.type == "cpu" else self.batch
+            self.batch = min(most, max(8, _REPLY_TOKENS // self.format.room))
 
     @property
     def name(self) -> str:
         return self.model.lm.name_or_path or "model"
 
     def prompts(self, starts: Starts) -> list[list[int]]:
-        if len(starts) != len(self.constraint.format.games):
+        """Put each start on a row, and return the prompts. A transcript that is too long gives way to its position."""
+        if len(starts) != len(self.format.games):
             self._build(len(starts))
-        return self.constraint.begin(starts, self.model.max_context)
+        try:
+            self._fit(starts, self.model.max_context)
+        except UnspellableStart:  # Then the model gets the end of the transcript, unless that has a header too.
+            self._fit(starts, math.inf)
+        tokens, counts = _begin_replies(self.format)
+        rows = zip(tokens[:, : int(counts.max())].tolist(), counts.tolist(), strict=True)
+        return [row[max(0, count + self.format.reader.limit - self.model.max_context) : count] for row, count in rows]
 
-    def ask(
-        self, conversations: dict[int, Conversation], games: Games, mask: Tensor, keys: Tensor
-    ) -> Iterator[tuple[int, Reply]]:
+    @torch.no_grad()
+    def complete(self, turn: Turn, games: Games, mask: Tensor, keys: Tensor) -> Iterator[dict[int, Completion]]:
         # Rows that are not to move may be over, so they borrow a position from one that is.
         lenders = torch.where(mask, torch.arange(len(games), device=mask.device), mask.long().argmax()).cpu()
-        prompts = self.prompts(games.as_starts().take(lenders))
-        self.generator.sampling.legal_only = self.legal_only
-        self.generator.on_token = self.on_token
-        format = self.constraint.format
-        rows = mask.nonzero().flatten().tolist()
-        for row in conversations.keys() & rows:
-            tokens = format.encode(conversations[row], self.model.max_context)
-            if len(tokens) + format.room <= self.model.max_context:  # Otherwise it is asked afresh.
-                prompts[row] = tokens
-        completions = list(
-            self.generator.generate(Request({row: prompts[row] for row in rows}, keys, self.temperature))
-        )
-        moves = self.constraint.moves.tolist()
-        for row, completion in completions:
-            text = format.reader.thought + completion.text
-            word = self.renderer.read(text, opened=not self.renderer.reasoning)
-            cut_off = completion.stop == "length" and word is None
-            reply = Reply(
-                text=text,
-                answer=text.strip() if word is None else word,
-                move=moves[row],
-                unanswered="cut off" if cut_off else None,
-                tokens=completion.tokens,
-                prompt_tokens=completion.prompt_tokens,
-                completion_tokens=completion.completion_tokens,
-            )
-            yield row, reply
-
-    def as_message(self, reply: Reply) -> Message:
-        return Message("assistant", self.renderer.opener * (not self.renderer.reasoning) + reply.text, reply.tokens)
+        afresh = self.prompts(games.as_starts().take(lenders))
+        prompts = {row: self._conversation(turn, row) or afresh[row] for row in mask.nonzero().flatten().tolist()}
+        sampler, decoder, reader = self.sampler, self.decoder, self.format.reader
+        sampler.sampling.temperature, sampler.sampling.legal_only = self.temperature, self.legal_only
+        sampler.key, sampler.on_token = noise.mix(keys.to(self.model.device), 2), self.on_token
+        decoder.check_weights()
+        decoder.edit(Edits.of(len(games), {row: (0, prompt) for row, prompt in prompts.items()}))
+        writing = mask.to(self.model.device)
+        while prompts:
+            with self.model.autocast():  # Around the loop, so that weights are cast once.
+                sampler.write(writing * reader.limit)
+            reading = reader.finish(writing)
+            writing = writing & ~reading.ended
+            if reading.added:
+                lengths = decoder.contexts.length
+                decoder.edit(Edits.of(len(games), {row: (lengths[row], new) for row, new in reading.added.items()}))
+            yield {
+                row: each._replace(prompt_tokens=len(prompts.pop(row))) for row, each in reader.completions().items()
+            }
 
     def legal_mass(self, starts: Starts) -> list[float] | None:
         """At temperature 0 it is the mass at temperature 1. After free reasoning there is no one distribution."""
         if self.renderer.reasoning:
             return None
-        lexicon = self.generator.lexicon
+        lexicon = self.format.reader.lexicon
         sampling = Sampling(self.model, lexicon, self.temperature or 1.0, legal_only=False)
         return [
             min(1.0, sum(each.values())) for each in move_probabilities(sampling, lexicon, starts, self.prompts(starts))
         ]
 
     def setup(self) -> dict[str, Any]:
-        return super().setup() | {"legal_only": self.legal_only, "max_tokens": self.constraint.limit}
+        return super().setup() | {"legal_only": self.legal_only, "max_tokens": self.format.reader.limit}
 
-    def _converse(
-        self, conversations: dict[int, Conversation], games: Games, mask: Tensor, keys: Tensor
-    ) -> Iterator[tuple[int, Reply]]:
-        converse = partial(super()._converse, conversations, games, mask)
+    def _converse(self, turn: Turn, games: Games, mask: Tensor, keys: Tensor) -> Iterator[tuple[int, Reply]]:
+        converse = partial(super()._converse, turn, games, mask)
         if self.on_thought is None:
             yield from converse(keys)
             return
         position = games.as_starts()
         self.prompts(position)
-        opened = self.constraint.format.reader.thought
-        recorder = ThoughtRecorder(position, self.renderer, self.generator, self.on_thought, opened)
+        recorder = ThoughtRecorder(position, self.renderer, self.sampler, self.decoder, self.on_thought)
         for legal_only in (True,) if self.legal_only else (False, True):
             tries = converse(keys)
             for _ in range(self.tries):
                 with self.configured(legal_only=legal_only, on_token=recorder.note_token):
                     recorder.begin(legal_only)
                     row, reply = next(tries)
-                recorder.end(reply)
+                recorder.end(reply.played, "" if reply.played else turn.explain(games, row, reply))
                 yield row, reply
                 if reply.played:
                     return
             keys = noise.mix(keys, -self.attempts)
 
+    def _conversation(self, turn: Turn, row: int) -> list[int]:
+        """The tokens of a row's conversation, or none if it has none that leaves room for a reply."""
+        if not isinstance(self.format, TemplateFormat) or not self.renderer.converses:
+            return []
+        tokens = self.format.encode(turn.conversations[row], self.model.max_context)
+        return tokens if len(tokens) + self.format.room <= self.model.max_context else []
+
+    def _fit(self, starts: Starts, limit: float) -> None:
+        """Use these starts, without the moves of the longest games if the prompts would outgrow the `limit`."""
+        while True:
+            self.format.games.use(starts)
+            self.format.use_starts()
+            if (needed := self.format.longest_opening + self.format.room) <= limit:
+                return
+            if not starts.length.any():
+                raise InputError(f"the longest prompt and a move need {needed} tokens, but the context holds {limit}")
+            starts = starts.without_history(starts.length >= 0.9 * starts.length.max())
+
     def _build(self, rows: int) -> None:
         games = Games(self.game, rows, capacity=2, in_order=True)
-        self.constraint = MoveConstraint(
-            self.renderer.tokenize(games, vocabulary(self.tokenizer, self.model.stop_tokens))
+        self.format = make_format(games, self.tokenizer, self.style, stop_tokens=self.model.stop_tokens)
+        self.decoder = Decoder(self.model, rows, games.compact)
+        sampling = Sampling(self.model, self.format.reader.lexicon, self.temperature, self.legal_only)
+        self.sampler = Sampler(self.decoder, sampling, self.format.reader, games.key)
+
+
+class StaticPlayer(BasePlayer):
+    """Makes the moves of a legal-only `player` in one batch of `games`, with fixed shapes and without the host.
+
+    Its format must be written on the device, afresh for each move. It takes as many passes as the longest move can.
+    """
+
+    def __init__(self, player: ModelPlayer, games: Games) -> None:
+        self.format = make_format(games, player.tokenizer, player.style, stop_tokens=player.model.stop_tokens)
+        reader = self.format.reader
+        self.steps = reader.lexicon.most_tokens
+        self.decoder = StaticDecoder(player.model, len(games), self.format.width + self.steps)
+        self.sampler = Sampler(
+            self.decoder, Sampling(player.model, reader.lexicon, player.temperature, True), reader, games.key
         )
-        self.generator = LocalGenerator(self.model, self.constraint.format.reader.lexicon, self.constraint, rows)
-        self.generator.sampling.temperature = self.temperature
+        self.sampler.sampling.compact = False
+
+    @torch.no_grad()
+    def __call__(self, games: Games, mask: Tensor) -> Tensor:
+        tokens, count = _begin_replies(self.format)
+        self.decoder.edit(torch.zeros_like(count), count, tokens, mask)
+        self.sampler.key = noise.mix(games.draw(), 2)
+        self.sampler.write(mask * self.steps, width=tokens.shape[1], steps=self.steps)
+        return self.format.reader.finish(mask).move
+
+
+def _begin_replies(format: Format) -> tuple[Tensor, Tensor]:
+    """Begin a reply in each game as it stands. Returns the prompts [B, W] and their lengths [B]."""
+    everyone = torch.ones_like(format.games.cut)
+    format.reader.clear(everyone)
+    format.reader.legal.update(everyone)
+    return format.opening(format.games.rows(everyone))

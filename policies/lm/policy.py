@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
@@ -11,12 +12,13 @@ from torch.nn.functional import pad
 
 from llmenv.common.errors import InputError
 from llmenv.games import noise
-from llmenv.policies.lm.contexts import Edits
+from llmenv.policies.lm.contexts import Edit, Edits, follow
 from llmenv.policies.lm.decoder import Decoder
 from llmenv.policies.lm.model import LanguageModel
 from llmenv.policies.lm.operators import PolicyOperator, ValueOperator
+from llmenv.policies.lm.sampler import Sampler
 from llmenv.policies.lm.sampling import Sampling, constraints
-from llmenv.policies.lm.scoring import Steps, follow
+from llmenv.policies.lm.scoring import Steps
 from llmenv.policies.lm.trie import PrefixTrie
 from llmenv.transforms.env import TokenEnv
 
@@ -47,18 +49,19 @@ class ModelPolicy(TensorDictModuleBase):
         super().__init__()
         if legal_only and not env.legal_only:
             raise InputError("sampling legal tokens only needs an env made with legal_only=True")
-        self.model = model if isinstance(model, LanguageModel) else LanguageModel(model, max_context=env.max_context)
+        context = env.max_context or env.format.renderer.context
+        self.model = model if isinstance(model, LanguageModel) else LanguageModel(model, max_context=context)
         if self.model.device != env.device:
             raise InputError(
                 f"the model is on {self.model.device}, but the env on {env.device}: put both on one device"
             )
         legal_only = env.legal_only if legal_only is None else legal_only
         self.sampling = Sampling(self.model, env.format.reader.lexicon, temperature, legal_only)
-        self.decoder = Decoder(self.model, len(env.games))
+        self.decoder = Decoder(self.model, len(env.games), env.games.compact)
         self.in_keys = ["keep", "count", "tokens"] + ["mask"] * legal_only
         self.out_keys: list[Any] = ["action", "action_log_prob", "state_value"]
-        self.key = noise.mix(noise.row_seeds(seed, len(env.games), env.device), _STREAM)
-        """[B] Each row's source of randomness. It moves on with each token of that row."""
+        key = noise.mix(noise.row_seeds(seed, len(env.games), env.device), _STREAM)
+        self.sampler = Sampler(self.decoder, self.sampling, env.format.reader, key)
         self._room = env.context_room(self.model.max_context)
 
     def get_policy_operator(self) -> PolicyOperator:
@@ -83,35 +86,21 @@ class ModelPolicy(TensorDictModuleBase):
         self.act(tensordict, Edits.read(tensordict))
         if "context" in self.out_keys:
             tokens = torch.from_numpy(self.decoder.contexts.tokens[:, : self._room])
-            context = pad(tokens, (0, self._room - tokens.shape[1])).to(self.key.device, copy=True)
+            context = pad(tokens, (0, self._room - tokens.shape[1])).to(self.model.device, copy=True)
             tensordict.update({"context": context, ("next", "context"): context}).del_("state_value")
         return tensordict
 
     @torch.no_grad()
     def act(self, tensordict: TensorDictBase, edits: Edits) -> TensorDictBase:
         """`forward` for a caller that has fetched the `edits`, and calls `decoder.invalidate` when weights change."""
-        if not edits.count.any():
-            zeros = torch.zeros_like(self.key)
-            return tensordict.update(
-                {"action": zeros, "action_log_prob": zeros.float(), "state_value": zeros.float()[:, None]}
-            )
-        features, inverse = self.decoder.advance(edits)
-        self._move_keys(edits)
-        action, log_prob = self.sampling.sample(features, inverse, noise.uniform(self.key), *constraints(tensordict))
-        value = self.model.value(features).take(inverse)[:, None]
-        return tensordict.update({"action": action, "action_log_prob": log_prob, "state_value": value})
-
-    def act_forced(self, tensordict: TensorDictBase, edits: Edits) -> TensorDictBase:
-        """`act` without the model, for rows whose mask leaves one token. Their value is given as 0."""
-        self.decoder.defer(edits)
-        self._move_keys(edits)
-        action = self.sampling.tokens.take(tensordict.get("mask").byte().argmax(1))
-        zeros = torch.zeros_like(action, dtype=torch.float32)
-        return tensordict.update({"action": action, "action_log_prob": zeros, "state_value": zeros[:, None]})
-
-    def _move_keys(self, edits: Edits) -> None:
-        active = torch.from_numpy(edits.count > 0).to(self.key.device, non_blocking=True)
-        self.key = torch.where(active, noise.mix(self.key, 1), self.key)
+        if edits.count.any():
+            self.decoder.edit(edits)
+            active = torch.from_numpy(edits.count > 0).to(self.model.device, non_blocking=True)
+            action, log_prob, value, *_ = self.sampler.draw(active, *constraints(tensordict))
+        else:
+            action = torch.zeros_like(self.sampler.key)
+            log_prob, value = action.float(), action.float()
+        return tensordict.update({"action": action, "action_log_prob": log_prob, "state_value": value[:, None]})
 
     def evaluate(self, rollout: TensorDictBase, *, budget: int = 4096) -> tuple[Tensor, Tensor]:
         """Score a [B, T] rollout that starts at a reset, with gradients and one pass for each shared prefix.
@@ -120,8 +109,17 @@ class ModelPolicy(TensorDictModuleBase):
         was idle. `budget` is the number of tokens in one pass.
         """
         trie = PrefixTrie(forks=not self.model.slow)
-        places = follow(trie, [Edits.read(step) for step in rollout.unbind(1)])
-        flat = rollout.select("action", "mask", "answering", strict=False).flatten()
+        edits: list[dict[int, Edit]] = [{} for _ in range(len(rollout))]
+        for number, step in enumerate(rollout.unbind(1)):
+            for row, edit in Edits.read(step).by_row().items():
+                if edit[0] and not edits[row]:
+                    raise InputError(f"row {row} of the rollout starts in the middle of a context")
+                edits[row][number] = edit
+        places = np.full((*rollout.shape, 2), -1)
+        for row, each in enumerate(edits):
+            for number, place in follow(trie, each, []).items():
+                places[row, number] = place
+        flat = rollout.select("action", "mask", "answering", strict=False).contiguous().flatten()
         steps = Steps(trie, places.reshape(-1, 2), flat["action"], *constraints(flat))
         log_prob, value = steps.score_all(self.sampling, budget)
         return log_prob.reshape(rollout.shape), value.reshape(*rollout.shape, 1)

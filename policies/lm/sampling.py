@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from llmenv.common.errors import InputError
 from llmenv.games.rows import Rows
 from llmenv.policies.lm.model import LanguageModel
-from llmenv.transforms.lexicon import Lexicon
+from llmenv.prompting.lexicon import Lexicon
 
 CHUNK = 2**24
 """The most logits that exist at once, so that memory does not grow with tokens × vocabulary."""

@@ -7,8 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llmenv.common.errors import InputError
-from llmenv.policies.lm.contexts import Edits
 from llmenv.policies.lm.packing import Row, TreeBatch, batches, stack
 from llmenv.policies.lm.sampling import CHUNK, Sampling
 from llmenv.policies.lm.trie import LONG, PrefixTrie
@@ -21,25 +19,6 @@ class Scored(NamedTuple):
     entropy: Tensor | None  # [S]
     value: Tensor  # [S]
     detached_value: Tensor  # [S] The same, with gradients for the value head alone.
-
-
-def follow(trie: PrefixTrie, edits: Sequence[Edits], contexts: Sequence[list[int]] | None = None) -> np.ndarray:
-    """Grow a trie from the edits of T steps. Returns [B, T, 2], each step's tree and node; −1 where a row was idle.
-
-    `contexts` are those from before the first step, which a rollout needs unless it starts at a reset.
-    """
-    places = []
-    for row, steps in enumerate(zip(*(each.lists() for each in edits), strict=True)):
-        started = False
-        for keep, tokens in steps:
-            if tokens and keep and not started:
-                if contexts is None:
-                    raise InputError(f"row {row} of the rollout starts in the middle of a context")
-                tokens = contexts[row][:keep] + tokens
-                keep = 0
-            started |= bool(tokens)
-            places.append(trie.edit(keep, tokens) if tokens else (-1, -1))
-    return np.array(places, np.int64).reshape(-1, len(edits), 2)
 
 
 class Steps:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from llmenv.common.errors import InputError
 from llmenv.games.stateful import Stateful
-from llmenv.policies.lm.attention import Layer
+from llmenv.policies.lm.cache import Cache, Chunk
 from llmenv.policies.lm.model import LanguageModel
 
 
@@ -13,6 +13,7 @@ class StaticDecoder(Stateful):
     """Each row's context and KV cache, with room for `capacity` tokens. One more place takes the writes of padding."""
 
     state_fields = ("tokens", "length", "cached")
+    compact = False
 
     @torch.no_grad()
     def __init__(self, model: LanguageModel, rows: int, capacity: int) -> None:
@@ -24,9 +25,9 @@ class StaticDecoder(Stateful):
         self.length = torch.zeros(rows, dtype=torch.int64, device=model.device)
         self.cached = self.length
         """[B] How much of each context the cache holds."""
-        self.stores: dict[int, list[Tensor]] = {}
-        """By layer: keys and values, [B, heads, capacity + 1, size] each."""
-        self.advance(1)  # Allocates them.
+        self.cache = Cache(rows, capacity + 1)
+        self._rows = torch.arange(rows, device=model.device)
+        self.advance(1)  # Allocates the cache.
 
     def edit(self, keep: Tensor, count: Tensor, tokens: Tensor, mask: Tensor) -> None:
         """Where `mask` [B] is true, keep `keep` [B] tokens and append the first `count` [B] of `tokens` [B, W]."""
@@ -36,35 +37,20 @@ class StaticDecoder(Stateful):
         self.length = torch.where(mask, keep + count, self.length)
         self.cached = torch.where(mask, self.cached.minimum(keep), self.cached)
 
-    def advance(self, width: int, spare: int = 0) -> tuple[Tensor, Tensor]:
+    def append(self, token: Tensor, mask: Tensor) -> None:
+        self.edit(self.length, torch.ones_like(self.length), token[:, None], mask)
+
+    def advance(self, width: int, spare: int = 0) -> tuple[Tensor, Tensor, Tensor]:
         """Compute up to `width` more tokens of each row, short of its last `spare`.
 
-        Returns the features [B, D] of the last of them, and [B] the rows whose contexts that completed.
+        Returns the features [B, D] of the last of them, [B] each row's number, and [B] the rows that are complete.
         """
         count = (self.length - spare - self.cached).clamp(0, width)
         offset = torch.arange(width, device=count.device)
         positions = (self.cached[:, None] + offset).clamp(max=self.capacity - 1)
         places = torch.where(offset < count[:, None], positions, self.capacity)
-        hidden = self.model.through(_Chunk(self, positions, places), self.tokens.gather(1, positions), positions)
+        chunk = Chunk(self.cache, positions, places, self.capacity + 1)
+        hidden = self.model.through(chunk, self.tokens.gather(1, positions), positions)
         self.cached = self.cached + count
         last = (count - 1).clamp(min=0)[:, None, None].expand(-1, 1, hidden.shape[2])
-        return hidden.gather(1, last)[:, 0], (count > 0) & (self.cached == self.length)
-
-
-class _Chunk:
-    """One pass, whose tokens [B, W] lie at `positions` and are stored at `places`."""
-
-    def __init__(self, decoder: StaticDecoder, positions: Tensor, places: Tensor) -> None:
-        self.stores = decoder.stores
-        self.size = decoder.capacity + 1
-        self.positions = positions
-        self.places = places
-
-    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if layer.number not in self.stores:
-            self.stores[layer.number] = [x.new_zeros(*x.shape[:2], self.size, x.shape[3]) for x in (key, value)]
-        keys, values = self.stores[layer.number]
-        rows = torch.arange(len(keys), device=keys.device)[:, None]
-        for store, new in ((keys, key), (values, value)):
-            store[rows, :, self.places] = new.transpose(1, 2)  # The compiler would copy the store for a `scatter_`.
-        return layer.attend(query, keys, values, layer.mask(self.positions, self.size)).transpose(1, 2).contiguous()
+        return hidden.gather(1, last)[:, 0], self._rows, (count > 0) & (self.cached == self.length)

@@ -89,7 +89,7 @@ def test_the_board_plays_a_local_models_move_in_any_spelling(text, move, attempt
     tokenizer, thoughts = models.tokenizer(), []
     player = ModelPlayer(models.model(tokenizer), tokenizer, CHESS, "pgn", temperature=0)
     tokens = iter(tokenizer.convert_tokens_to_ids(list(text)))
-    monkeypatch.setattr(player.generator.sampling, "sample", lambda *_: (torch.tensor([next(tokens)]), torch.zeros(1)))
+    monkeypatch.setattr(player.sampler.sampling, "sample", lambda *_: (torch.tensor([next(tokens)]), torch.zeros(1)))
     with player.configured(on_thought=thoughts.append):
         found = player(Games.at(Starts.of(CHESS, [chess.STARTING_FEN]), torch.tensor([0])), ONE_ROW)
     assert (CHESS.notation("uci").words[found], thoughts[-1].move) == (move, found)

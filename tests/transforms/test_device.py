@@ -9,13 +9,21 @@ from torch.utils._pytree import tree_leaves
 from torchrl.envs import DTypeCastTransform
 
 import llmenv
+from llmenv.games import Games
+from llmenv.games.chess import Chess
 from llmenv.games.chess.tables import tables
-from llmenv.policies import ModelPolicy, RandomLegal
+from llmenv.policies import LanguageModel, ModelPolicy, RandomLegal
+from llmenv.policies.lm.contexts import Edits
+from llmenv.policies.lm.decoder import Decoder
+from llmenv.policies.lm.sampler import Sampler
+from llmenv.policies.lm.sampling import Sampling
+from llmenv.prompting.reader import Reader
 from llmenv.training.collection.rewards import tensor_terms
 from llmenv.training.collection.rollout import Rollout
 from llmenv.training.config.settings import RewardConfig
 from llmenv.transforms import Conditional, Score
-from tests.support import models
+from tests.support import chats, models
+from tests.support.reads import count_reads
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 STACKS = [
@@ -79,32 +87,56 @@ def test_that_check_fails_on_a_planted_read(monkeypatch, plant):
         run_on_meta(make("meta", **STACKS[0]))
 
 
-class Replay(TorchDispatchMode):
-    """Answers each transfer from the meta device with what the same loop read on the CPU, and counts them."""
+def test_the_rollout_loop_reads_once_a_token_step(monkeypatch):
+    def reads(steps):
+        env = make("cpu", compact=False, **STACKS[0])
+        rollout = Rollout(env, ModelPolicy(models.model(models.tokenizer("bpe"), "llama"), env))
+        rollout.policy.sampling.compact = False
+        with count_reads(monkeypatch) as counter:
+            rollout.run(steps)
+        return counter.count
 
-    def __init__(self, answers):
-        super().__init__()
-        self.answers, self.reads = answers, 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func is torch.ops.aten._to_copy.default and args[0].is_meta and str(kwargs.get("device")) == "cpu":
-            self.reads += 1
-            return self.answers[self.reads - 1]
-        return func(*args, **kwargs or {})
+    assert reads(24) - reads(12) == 12
 
 
-def test_the_rollout_loop_reads_once_a_token_step():
-    lm, env = models.model(models.tokenizer("bpe"), "llama"), make("cpu", **STACKS[0])
-    policy, seen = ModelPolicy(lm, env), []
-    act = policy.act
-    policy.act = lambda td, edits: seen.append(torch.cat([td["keep"], td["count"], td["tokens"]], 1)) or act(td, edits)
-    Rollout(env, policy).run(12)
+def reasoning_env(**options):
+    style = llmenv.Template("{side}", "<a>{move}</a>", chat=True, reasoning=90, force_answer=True, feedback="No.")
+    tokenizer = chats.tokenizer("thinking")
+    lm = models.model(tokenizer, "llama", tie_word_embeddings=False)
+    lm.lm_head.bias = torch.nn.Parameter(torch.zeros(len(tokenizer)).index_fill(0, torch.tensor(0), -30))  # No EOS.
+    return lm, llmenv.make("chess", tokenizer, num_envs=3, format=style, legal_only=True, max_moves=2, **options)
 
-    env = make("meta", **STACKS[0])
-    rollout = Rollout(env, ModelPolicy(lm.to("meta"), env))
-    with Replay(seen) as replay:
-        steps, _ = rollout.run(12)
-    assert steps.action.is_meta and replay.reads == 12
+
+def test_rows_reason_and_answer_for_16_steps_without_the_host():
+    lm, env = reasoning_env()
+    model = LanguageModel(lm.to("meta"))
+    reader = Reader(Games(Chess().to(model.device), 3), env.format.reader.lexicon, opener="<a>", reasoning=90)
+    decoder = Decoder(model, 3, compact=False)
+    sampler = Sampler(decoder, Sampling(model, reader.lexicon, 1.0, legal_only=True), reader, reader.length)
+    decoder.edit(Edits.of(3, {row: (0, [5, 6, 7 + row]) for row in range(3)}))
+    quota = reader.length + 1000
+    assert len(sampler.write(quota, steps=16)) == 16
+    with NoHostTensors():
+        assert sampler.write(quota, steps=16)[-1].action.is_meta
+    with pytest.raises((RuntimeError, NotImplementedError), match=r"(?i)meta"):
+        sampler.write(quota)
+    assert len(decoder._appended) == 3 * 16  # The first look at the device came after 16 more.
+
+
+@pytest.mark.parametrize("length", [None, 150])
+def test_a_reasoning_rollout_with_fixed_shapes_reads_seldom_and_plays_the_same_games(length, monkeypatch):
+    def run(compact, steps):
+        lm, env = reasoning_env(compact=compact)
+        rollout = Rollout(env, ModelPolicy(lm, env))
+        rollout.policy.sampling.compact = compact
+        with count_reads(monkeypatch) as counter:
+            return rollout.run(steps)[0], counter.count
+
+    assert run(False, 80)[1] - run(False, 16)[1] == (80 - 16) / 16
+    found, expected = run(False, length)[0], run(True, length)[0]
+    assert found.forced.any() and found.moved.any()
+    for field in ("valid", "action", "log_prob", "moved", "forced", "done", "reward", "place"):
+        torch.testing.assert_close(getattr(found, field), getattr(expected, field), atol=1e-4, rtol=0)
 
 
 def trajectory(env, steps=30):

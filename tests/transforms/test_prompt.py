@@ -133,8 +133,7 @@ def test_sampled_tokens_stay_in_the_context_as_they_were_sampled():
 
 def test_reasoning_that_never_answers_is_an_illegal_attempt():
     table = Table(make(Nim(), format=Template("{position}?", answer="<{move}>", reasoning=5)))
-    limit = table.env.format.reader.limit
-    assert not table.type("a" * (limit - 1))["illegal"].item()
+    assert not table.type("a" * 5)["illegal"].item()
     assert table.type("a")["illegal"].item()
     assert table.say("<one")["illegal"].item()
     assert table.text() == "13/0?"

@@ -21,7 +21,7 @@ from llmenv.evaluation.settings import Settings
 from llmenv.games.game import Game
 from llmenv.games.player import BasePlayer
 from llmenv.players import PlayerLike, game_of
-from llmenv.prompts import PROMPT_OPTIONS
+from llmenv.prompting.options import PROMPT_OPTIONS
 from llmenv.runs.folder import RunFolder
 from llmenv.runs.journal import Account
 from llmenv.runs.options import OPTIONS_FILE, RunOptions

@@ -43,18 +43,13 @@ class WindowCollector(Collector):
 
     @torch.no_grad()
     def collect(self, seed: int) -> Trajectory:
-        trajectory, following = self.rollout.run(self.length)
+        trajectory, finals = self.rollout.run(self.length)
         model = self.policy.model
         last = self.rollout.values()[:, None]
         values = torch.cat([torch.where(trajectory.valid[:, 1:], trajectory.value[:, 1:], last), last], 1)
         # The policy never sees a truncated game's last observation, so it is scored here.
-        cut = trajectory.done & ~trajectory.terminated
-        if cut.any():
-            places = trajectory.place[cut.cpu()].tolist()
-            contexts = [
-                trajectory.trie.context(*place)[:keep] + tokens[:count]
-                for place, (keep, count, *tokens) in zip(places, following[cut].tolist(), strict=True)
-            ]
-            values[cut] = model.value(model.features(contexts, self.tokens_per_pass))
+        if finals:
+            rows, steps = zip(*finals, strict=True)
+            values[list(rows), list(steps)] = model.value(model.features(list(finals.values()), self.tokens_per_pass))
         trajectory.next_value = values * trajectory.valid
         return trajectory

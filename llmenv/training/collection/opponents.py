@@ -11,8 +11,7 @@ from llmenv.games import noise
 from llmenv.games.games import Games
 from llmenv.games.player import BasePlayer
 from llmenv.policies.lm.model import LanguageModel
-from llmenv.policies.lm.player import ModelPlayer
-from llmenv.policies.lm.rival import StaticPlayer
+from llmenv.policies.lm.player import ModelPlayer, StaticPlayer
 from llmenv.policies.lm.weights import copy_weights, trained_weights
 from llmenv.training.config.settings import EnvConfig
 
@@ -41,7 +40,7 @@ class League(BasePlayer):
 
     def begin(self, iteration: int) -> None:
         for number, player in enumerate(self.copies):
-            player.generator.decoder.invalidate()  # A resumed run has no cache either.
+            player.decoder.invalidate()  # A resumed run has no cache either.
             if iteration % (self.freeze_every * len(self.copies)) == self.freeze_every * number or not iteration:
                 copy_weights(trained_weights(self.model), player.model)
 

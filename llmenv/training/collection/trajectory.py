@@ -44,12 +44,14 @@ class Trajectory(TensorClass):
     illegal: Tensor = _UNSET
     done: Tensor = _UNSET
     terminated: Tensor = _UNSET
+    forced: Tensor = _UNSET
+    """As in the env. The tokens that were forced are in the contexts, but are no steps, so they carry no loss."""
     move: Tensor = _UNSET
     """Where `moved`, the move's code."""
     move_nll: Tensor = _UNSET
     """Where `moved`, the −log p of the move's tokens."""
     choices: Tensor = _UNSET
-    """The number of legal moves."""
+    """Where `moved`, the number of legal moves."""
     result: Tensor = _UNSET
     """Where `done`: 1 for a win and −1 for a loss."""
     episode_return: Tensor = _UNSET

@@ -52,7 +52,7 @@ def validate(values: Mapping[str, Any], overrides: Mapping[str, Any], source: st
 def _from_version_1(config: TrainConfig) -> TrainConfig:
     """The same prompts and answers as the run was started with."""
     from llmenv.policies.lm.loading import read_card
-    from llmenv.prompts import upgrade_prompt
+    from llmenv.prompting.options import upgrade_prompt
 
     prompt, model = config.prompt, config.model
     usual = read_card(model.name).format if model.name and prompt.text else model.format

@@ -17,6 +17,7 @@ from llmenv.games.styles import Style
 from llmenv.policies.lm.loading import Card, Loaded, import_peft, load_model, needs_float32, save_adapter, save_model
 from llmenv.policies.lm.model import LanguageModel, has_bf16
 from llmenv.policies.lm.tiny import tiny_model, tiny_tokenizer
+from llmenv.prompting.renderer import Renderer
 from llmenv.training.config.settings import TrainConfig
 
 
@@ -39,7 +40,7 @@ def build_model(config: TrainConfig, game: Game, style: Style) -> tuple[Language
             lm = tiny_model(tokenizer, style, **sizes)
         if options.lora:
             _add_lora(lm, options.lora)
-        model = LanguageModel(lm.to(game.device))
+        model = LanguageModel(lm.to(game.device), max_context=Renderer(game, style).context)
     model.bf16 = bf16 or (auto and game.device.type == "cpu" and _cpu_gains(model))
     if value_head is not None:
         model.value_head.load_state_dict(value_head)

@@ -13,10 +13,10 @@ from llmenv.policies.lm.model import LanguageModel
 from llmenv.policies.lm.sampling import Sampling
 from llmenv.policies.lm.scoring import Scored, Steps
 from llmenv.policies.lm.weights import copy_weights, frozen_copy, trained_weights
+from llmenv.prompting.lexicon import Lexicon
 from llmenv.training.collection.trajectory import Trajectory
 from llmenv.training.config.settings import PPOConfig
 from llmenv.training.learning.learner import Learner
-from llmenv.transforms.lexicon import Lexicon
 
 _READ_OUT = 1e-3  # Adam ignores the scale of a read-out's loss, but gradient clipping would not.
 

@@ -13,11 +13,11 @@ from llmenv.games.games import Games
 from llmenv.policies.lm.sampling import Sampling
 from llmenv.policies.lm.scoring import Scored
 from llmenv.policies.lm.trie import PrefixTrie
+from llmenv.prompting.formats import Format, make_format
 from llmenv.training.collection.examples import Targets, TargetSource
 from llmenv.training.collection.positions import derive
 from llmenv.training.collection.trajectory import Trajectory
 from llmenv.training.learning.learner import Learner
-from llmenv.transforms.formats import Format, Renderer
 
 _ENDINGS = 3  # Moves a position whose end token is taught. It is easily learnt, and costs a node each.
 _LEAST_SHARE = 0.003  # A move with less teaches next to nothing. An even share of 218 moves is more.
@@ -38,18 +38,16 @@ class Examples(NamedTuple):
 class Warmup:
     """Takes `batch` positions a step from the last draw of a `source`, and draws again when they are used up."""
 
-    def __init__(
-        self, learner: Learner, source: TargetSource, renderer: Renderer, format: Format, batch: int, seed: int
-    ) -> None:
+    def __init__(self, learner: Learner, source: TargetSource, format: Format, batch: int, seed: int) -> None:
         self.learner = learner
         self.source = source
-        self.renderer = renderer
+        self.style = format.renderer.style
         self.batch = batch
         self.seed = seed
         self.grows = format.grows
         self.lexicon = lexicon = format.reader.lexicon
         self.sampling = Sampling(learner.model, lexicon, temperature=1.0, legal_only=False)
-        opener = lexicon.vocabulary.encode([renderer.opener])[0] if renderer.reasoning else []
+        opener = format.reader.answer_start([])
         self._spellings = [(*opener, *(t for t in row if t >= 0)) for row in lexicon.spellings[:, 0].tolist()]
         self._end = (lexicon.tokens[lexicon.end_column],) if lexicon.needs_ender else ()
         self._unused: Examples | None = None
@@ -89,10 +87,12 @@ class Warmup:
     def _tokenize(self, targets: Targets) -> Examples:
         starts = targets.starts
         games = Games(starts.game.without_claims(), len(starts), starts, capacity=2, in_order=True)
-        format = self.renderer.tokenize(games, self.lexicon.vocabulary)
+        vocabulary = self.lexicon.vocabulary
+        format = make_format(games, vocabulary.tokenizer, self.style, stop_tokens=vocabulary.stops)
         shares, order = (targets.shares * (targets.shares >= _LEAST_SHARE)).sort(dim=1, descending=True, stable=True)
         words = self.lexicon.word_of_move[targets.moves.gather(1, order)]
-        examples = Examples(*format.opening(games.rows(games.live)), words, shares)
+        prompts, sizes = format.opening(games.rows(games.live))
+        examples = Examples(prompts[:, : int(sizes.max())], sizes, words, shares)
         limit = self.learner.actor.max_context
         fits = examples.sizes + format.reader.limit <= limit
         if not fits.any():

@@ -57,7 +57,7 @@ The settings that differ from the defaults:
 def model_card(config: TrainConfig, player: ModelPlayer, result: TrainResult) -> str:
     """It names no folder of this machine, no endpoint and no secret."""
     renderer, game = player.renderer, player.game
-    vocabulary = player.generator.lexicon.vocabulary
+    vocabulary = player.format.reader.lexicon.vocabulary
     (prompt,) = player.prompts(Starts.of(game))
     base = _public(config.model.name)
     metadata = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["llmenv", game.name]}
@@ -65,13 +65,13 @@ def model_card(config: TrainConfig, player: ModelPlayer, result: TrainResult) ->
     usual = flatten(TrainConfig.model_construct().model_dump())
     changed = {key: value for key, value in flatten(config.model_dump()).items() if value != usual.get(key)}
     head, *rows = result.cells()
-    tokens = player.constraint.limit
+    tokens = player.format.reader.limit
     if renderer.closer:
         after = f".rpartition({renderer.opener!r})[2]" if renderer.reasoning else ""
         reading = f"text{after}.partition({renderer.closer!r})[0].strip()"
     elif renderer.notation.prefix_free:
-        first = player.generator.lexicon.word_of_move[game.all_legal(game.parse([None])).cpu()]
-        tokens = int((player.generator.lexicon.spellings[first, 0] >= 0).sum(-1).max())
+        first = player.format.reader.lexicon.word_of_move[game.all_legal(game.parse([None])).cpu()]
+        tokens = int((player.format.reader.lexicon.spellings[first, 0] >= 0).sum(-1).max())
         reading = "text"
     else:
         ends = "".join(f".replace({vocabulary.shown(stop)!r}, ' ')" for stop in vocabulary.stops)

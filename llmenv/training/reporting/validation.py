@@ -40,7 +40,7 @@ class Validator:
 
     @torch.no_grad()
     def __call__(self) -> dict[str, float]:
-        self.player.generator.decoder.invalidate()
+        self.player.decoder.invalidate()
         usual = self._first_tries(temperature=1.0)
         cool = self._first_tries(temperature=0.5)
         return {

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from llmenv.common.errors import InputError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _TENSOR = "__tensor__"
 
 

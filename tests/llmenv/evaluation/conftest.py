@@ -15,7 +15,7 @@ def _half_taught(format, kind):
     lm = models.model(tokenizer)
     player = ModelPlayer(lm, tokenizer, game, format)
     starts = Starts.random(game, (0, 3), count=12)
-    prompts, lexicon = player.prompts(starts), player.generator.lexicon
+    prompts, lexicon = player.prompts(starts), player.format.reader.lexicon
     optimizer, legal = torch.optim.Adam(lm.parameters(), 0.01), game.list_moves(starts.state, player.style.notation)
     for step in range(60):
         words = [

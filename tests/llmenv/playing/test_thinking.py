@@ -88,12 +88,17 @@ def test_reasoning_that_never_answers_resigns():
 )
 def test_tokens_are_marked_legal_exactly_when_the_env_accepts_the_move(format, texts):
     player, position = player_of(format), Table(Chess(), MATE_IN_ONE).position
-    answers, accepted = ThoughtRecorder(position, player.renderer, player.generator, print), []
+    reader, accepted = player.format.reader, []
     for text in texts:
         env = envs.Table(envs.make(format=format, positions=[MATE_IN_ONE]))
-        tokens = player.tokenizer.convert_tokens_to_ids(list(text))
         accepted.append(bool(env.type(text)["moved"]))
-        assert all(answers.allows(text[:n], token) for n, token in enumerate(tokens)) == accepted[-1], text
+        player.prompts(position)
+        recorder = ThoughtRecorder(position, player.renderer, player.sampler, player.decoder, lambda _: None)
+        marked = []
+        for token in torch.tensor(player.tokenizer.convert_tokens_to_ids(list(text))):
+            marked += [each.legal for each in recorder._options(torch.zeros(1, 32), int(token), True) if each.chosen]
+            reader.read(token[None], ~reader.ended)
+        assert all(marked) == accepted[-1], text
     assert set(accepted) == {True, False}
 
 

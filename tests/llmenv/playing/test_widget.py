@@ -41,7 +41,7 @@ def test_the_switch_and_the_slider_reach_the_model(model):
     board = play(model, pace=0, seed=0)
     command(board, "configure", temperature=0.5, legal_only=False)
     board.move("e4")
-    assert model.generator.sampling.temperature == 0.5 and board.view["thought"]["attempts"][0]["rejection"]
+    assert model.sampler.sampling.temperature == 0.5 and board.view["thought"]["attempts"][0]["rejection"]
 
 
 def test_bad_input_changes_nothing_and_says_why():

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from llmenv.training.collection.graph import GraphRollout
+from tests.support.reads import count_reads
 from tests.support.runs import WINDOWS, build, collect
 
 FORMATS = {
@@ -68,24 +68,13 @@ def test_it_compiles_to_machine_code_once_and_plays_the_eager_games():
     assert all(each.done.any() for each in found)
 
 
-class Reads(TorchDispatchMode):
-    """Counts what would make a GPU wait. On the CPU a transfer is no operation, so `Tensor.cpu` is counted too."""
-
-    count = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.count += func in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default)
-        return func(*args, **kwargs or {})
-
-
 @pytest.mark.parametrize("changes", [{"ppo.steps": 48}, {"ppo.baseline": "group", "env.max_moves": 20}])
 def test_the_host_reads_at_most_once_in_16_steps(changes, monkeypatch):
     trainer, steps = compiled(FORMATS["pieces"] | changes), []
-    rollout, reads = trainer.collector.rollout, Reads()
-    step, cpu = rollout.token_step, torch.Tensor.cpu
+    rollout = trainer.collector.rollout
+    step = rollout.token_step
     rollout.token_step = lambda *arguments: steps.append(0) or step(*arguments)
-    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: setattr(reads, "count", reads.count + 1) or cpu(tensor))
-    with reads:
+    with count_reads(monkeypatch) as reads:
         rollout.run(changes.get("ppo.steps"))
     assert 0 < reads.count <= len(steps) / 16
 

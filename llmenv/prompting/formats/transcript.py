@@ -1,20 +1,17 @@
 """The game as one growing text, such as `1. e4 e5 2.`, assembled on the device from tables of tokens."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding, pad
 
 from llmenv.common.errors import InputError
-from llmenv.games.game import Game
 from llmenv.games.games import Games
-from llmenv.games.history import MARKS, spell
+from llmenv.games.history import MARKS
 from llmenv.games.rows import Rows
 from llmenv.games.styles import Transcript
-from llmenv.transforms.formats.base import Format, Renderer, lengths, squeeze
-from llmenv.transforms.readers import Reader
-from llmenv.transforms.vocabulary import Vocabulary, padded
+from llmenv.prompting.formats.base import Format, lengths, squeeze
+from llmenv.prompting.renderer import Renderer
+from llmenv.prompting.vocabulary import Vocabulary, padded
 
 MAX_PLY = 50_000
 
@@ -23,33 +20,14 @@ class UnspellableStart(InputError):
     """The tokenizer can write games, but not the header that sets up a position."""
 
 
-class TranscriptRenderer(Renderer):
-    def __init__(self, game: Game, style: Transcript) -> None:
-        super().__init__(game, style)
-        self.lead = style.lead
-
-    def prompts(self, games: Games, rows: Sequence[int]) -> list[str]:
-        plies = games.state.ply.tolist()
-        prompts = []
-        for row, (origin, line) in zip(rows, games.lines(rows), strict=True):
-            first = plies[row] - len(line)
-            moves = enumerate(spell(line, self.notation), first + 1)
-            text = "".join(self.lead + move + self.style.before(ply) for ply, move in moves)
-            prompts.append(self.style.opening(origin, first) + text)
-        return prompts
-
-    def tokenize(self, games: Games, vocabulary: Vocabulary, max_tokens: int | None = None) -> Format:
-        return TranscriptFormat(games, self.reader(games, vocabulary, max_tokens), self.style)
-
-
 class TranscriptFormat(Format):
     grows = True
 
-    def __init__(self, games: Games, reader: Reader, style: Transcript) -> None:
-        super().__init__(games, reader)
-        words = reader.lexicon
-        self.vocabulary = words.vocabulary
-        self.style = style
+    def __init__(self, games: Games, renderer: Renderer, vocabulary: Vocabulary, max_tokens: int | None) -> None:
+        super().__init__(games, renderer, vocabulary, max_tokens)
+        assert isinstance(renderer.style, Transcript)
+        self.style = renderer.style
+        words = self.reader.lexicon
         marks = torch.arange(MARKS).clamp(max=len(words.marks) - 1)
         self._host_spellings = words.spellings.flatten(0, 1)
         self._host_spelling_of = (words.word_of_move[:, None] * len(words.marks) + marks).flatten()

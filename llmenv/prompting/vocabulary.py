@@ -41,6 +41,15 @@ class Vocabulary:
         """A token's text, or its name if it is special."""
         return self.pieces[token] or self.tokenizer.convert_ids_to_tokens(token) or ""
 
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text that tokens add after other text, with special ones by name."""
+        text = "".join(map(self.shown, tokens))
+        if "\ufffd" not in text:
+            return text
+        # A character is split among tokens. The anchor keeps the tokenizer from dropping a leading space.
+        anchor = self.ids["a"][-1]
+        return self.tokenizer.decode([anchor, *tokens], clean_up_tokenization_spaces=False).removeprefix("a")
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Tokens that spell each text exactly when they follow other text, as the tokenizer would choose."""
         encoded = self._raw(texts)

@@ -9,7 +9,7 @@ from jinja2 import TemplateError
 from llmenv.common.errors import InputError
 from llmenv.common.reasoning import open_mark
 from llmenv.games.styles import Template
-from llmenv.transforms.vocabulary import Vocabulary
+from llmenv.prompting.vocabulary import Vocabulary
 
 _PLACE = "\ue000"  # Marks a place in a message, so that it can be found in what the template makes of it.
 
@@ -80,10 +80,11 @@ class ChatTemplate:
             raise InputError(f"the chat template of {self.vocabulary.name} drops or repeats the model's turns")
         tokens: list[int] = []
         for part, ids in zip(parts, [*sampled, ()], strict=True):
-            first = len(ids)
-            while first and part.endswith(piece := self.vocabulary.shown(ids[first - 1])):
-                part = part.removesuffix(piece)
+            first, end = len(ids), len(part)
+            while first and part.endswith(piece := self.vocabulary.shown(ids[first - 1]), 0, end):
+                end -= len(piece)
                 first -= 1
+            part = part[:end]
             tokens += (
                 self.vocabulary.encode_rest(part) if tokens else self.vocabulary.encode_prompts([part], chat=True)[0]
             )
@@ -91,19 +92,26 @@ class ChatTemplate:
         return tokens
 
     def encode_within(self, conversation: Conversation, limit: int) -> list[int]:
-        """As `encode`, without as many of the oldest turns as it takes to fit. The last turn always stays."""
-        turns = sum(message.role == "user" for message in conversation)
-        while len(tokens := self.encode(last_turns(conversation, turns))) > limit and turns > 1:
-            turns -= 1
+        """As `encode`, without as many of the oldest turns, and then of the rejected replies, as it takes to fit."""
+        while len(tokens := self.encode(conversation)) > limit:
+            questions = [number for number, message in enumerate(conversation) if message.role == "user"]
+            if len(questions) > 1:
+                conversation = last_turns(conversation, len(questions) - 1)
+            elif conversation[-1].role == "feedback":
+                conversation = conversation[: questions[0] + 1] + conversation[questions[0] + 3 :]
+            else:
+                break
         return tokens
 
     def _mark(self, message: Message) -> Message:
         """Mark where the sampled ids end, but before white space at the end, which a template may trim."""
         tokens = list(message.tokens)
-        tail = ""
+        content, tail = message.content, ""
+        if content.endswith(text := self.vocabulary.decode(tokens)):  # Token by token, a split character is garbled.
+            content = content.removesuffix(text) + "".join(map(self.vocabulary.shown, tokens))
         while tokens and self.vocabulary.shown(tokens[-1])[-1:].isspace():
             tail = self.vocabulary.shown(tokens.pop()) + tail
-        head = message.content.removesuffix(tail).replace(_PLACE, "")
+        head = content.removesuffix(tail).replace(_PLACE, "")
         return Message(message.role, head + _PLACE * bool(tokens) + tail, tokens)
 
     def _render(self, conversation: Conversation, cue: bool = True) -> str:

@@ -8,7 +8,7 @@ from llmenv.common.errors import InputError
 from llmenv.games.fields import check_fields, escape
 from llmenv.games.game import Game
 from llmenv.games.styles import FEEDBACK, Style, Template
-from llmenv.transforms.formats import find_style
+from llmenv.prompting.renderer import find_style
 
 PROMPT_OPTIONS = (
     *("format", "template", "answer", "reasoning", "list_moves"),

@@ -3,7 +3,7 @@ import pytest
 
 import llmenv
 from llmenv.games.chess import Chess
-from llmenv.prompts import take_style, upgrade_prompt
+from llmenv.prompting.options import take_style, upgrade_prompt
 
 
 def first_prompt(style):

@@ -5,8 +5,8 @@ import torch
 import llmenv
 from llmenv.games import Games
 from llmenv.games.chess import Chess
-from llmenv.prompts import restyle
-from llmenv.transforms.chat import as_dicts
+from llmenv.prompting.chat import as_dicts
+from llmenv.prompting.options import restyle
 from tests.support import chats, models
 from tests.support.endpoint import serve
 
@@ -43,7 +43,7 @@ class Talk:
 
     @property
     def messages(self):
-        return as_dicts(self.env.format.conversations[0])
+        return as_dicts(self.env.format.turn.conversations[0])
 
 
 @pytest.mark.parametrize("template", ["plain", "switchable", "thinking"])
@@ -120,7 +120,7 @@ def test_every_stop_token_of_the_generation_config_ends_a_turn(tmp_path):
     for each in (lm, tokenizer):
         each.save_pretrained(tmp_path)
     assert Talk(str(tmp_path)).say([end])["illegal"]
-    assert llmenv.find_player(tmp_path, Chess()).generator.lexicon.vocabulary.stops == [0, end]
+    assert llmenv.find_player(tmp_path, Chess()).format.vocabulary.stops == [0, end]
 
 
 def test_feedback_does_not_repeat_what_could_be_a_templates_token():
@@ -148,7 +148,7 @@ def test_a_local_player_sees_the_context_of_the_env():
         models.model(tokenizer, "llama", max_position_embeddings=2048), tokenizer, Chess(), "dialogue", legal_only=True
     )
     talk, games, seen = Talk(tokenizer), Games(Chess(), 1), []
-    player.on_token = lambda _, token: seen.append((player.generator.decoder.contexts[0], token.item()))
+    player.on_token = lambda _, token: seen.append((player.decoder.contexts[0], token.item()))
     for mover in [player, first_move] * 3:
         games.play(mover(games, games.live), games.live)
     for context, token in seen:

@@ -1,47 +1,23 @@
 """The position as one symbol a cell, assembled on the device."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
 from llmenv.games.games import Games
 from llmenv.games.rows import Rows
-from llmenv.games.styles import Grid, Listing
-from llmenv.transforms.formats.base import Format, Renderer, squeeze
-from llmenv.transforms.readers import Reader
-from llmenv.transforms.vocabulary import Vocabulary, padded
-
-
-class GridRenderer(Renderer):
-    style: Grid
-
-    def prompts(self, games: Games, rows: Sequence[int]) -> list[str]:
-        cells = self.cells(games, games.rows(torch.ones_like(games.cut))).tolist()
-        return ["".join(self.style.symbols[cell] for cell in cells[row]) + self.style.cue for row in rows]
-
-    def tokenize(self, games: Games, vocabulary: Vocabulary, max_tokens: int | None = None) -> Format:
-        return GridFormat(games, self.reader(games, vocabulary, max_tokens), self)
-
-    def cells(self, games: Games, rows: Rows) -> Tensor:
-        """[R, N] Indices into the style's symbols."""
-        return games.game.cells(games.states(rows))
-
-
-class ListingRenderer(GridRenderer):
-    style: Listing
-
-    def cells(self, games: Games, rows: Rows) -> Tensor:
-        return self.style.items(games.states(rows), rows.take(games.recent()))
+from llmenv.games.styles import Grid
+from llmenv.prompting.formats.base import Format, squeeze
+from llmenv.prompting.renderer import Renderer
+from llmenv.prompting.vocabulary import Vocabulary, padded
 
 
 class GridFormat(Format):
-    def __init__(self, games: Games, reader: Reader, renderer: GridRenderer) -> None:
-        super().__init__(games, reader)
+    def __init__(self, games: Games, renderer: Renderer, vocabulary: Vocabulary, max_tokens: int | None) -> None:
+        super().__init__(games, renderer, vocabulary, max_tokens)
         self.cells = renderer.cells
         style = renderer.style
-        vocabulary = reader.lexicon.vocabulary
+        assert isinstance(style, Grid)
         device = games.device
         self._symbols = padded(vocabulary.encode(style.symbols)).to(device)
         self._head = torch.tensor([vocabulary.bos], dtype=torch.int32).to(device)

@@ -9,11 +9,7 @@ from torch import Tensor
 
 from llmenv.common.errors import InputError
 from llmenv.games.styles import Notation
-from llmenv.transforms.vocabulary import Vocabulary, padded
-
-DEAD, ROOT = 0, 1
-"""Nodes of the trie: text that begins no move, and no text yet."""
-NO_WORD = -1
+from llmenv.prompting.vocabulary import Vocabulary, padded
 
 
 class Lexicon:
@@ -88,39 +84,6 @@ class Lexicon:
         """[words + 1, marks, L] The tokens that the tokenizer itself would use, padded with −1."""
         encoded = self.vocabulary.encode(self._marked) + [[]] * len(self.marks)
         return padded(encoded).view(len(self.words) + 1, len(self.marks), -1)
-
-    @cached_property
-    def trie(self) -> tuple[Tensor, Tensor]:
-        """The automaton that reads moves a token at a time.
-
-        Returns [nodes, K + 1], the node after each column (K is any other token), and [5, nodes]: the word
-        that ends at each node, the mark after it, the range of words that go on from it, and its depth.
-        """
-        nodes, facts = {"": ROOT}, [(NO_WORD, 0, 0, 0, 0), (NO_WORD, 0, 0, len(self.words), 0)]
-        for word in self.words:
-            for size in range(1, len(word) + 1):
-                if (prefix := word[:size]) not in nodes:
-                    nodes[prefix] = len(facts)
-                    number = self.numbers.get(prefix[len(self.lead) :], NO_WORD)
-                    facts.append((number, 0, *self.span(prefix), size))
-        for number, word in enumerate(self.words):
-            for mark, suffix in enumerate(self.marks):
-                for size in range(1, len(suffix) + 1):
-                    if word + suffix[:size] not in nodes:
-                        nodes[word + suffix[:size]] = len(facts)
-                        facts.append((number if size == len(suffix) else NO_WORD, mark, number, number + 1, len(word)))
-        by_letter = {letter: np.zeros(len(facts), np.int32) for letter in {text[-1] for text in nodes if text}}
-        for text, node in nodes.items():
-            if text:
-                by_letter[text[-1]][nodes[text[:-1]]] = node
-        table = np.zeros((len(self.tokens) + 1, len(facts)), np.int32)
-        for column, token in enumerate(self.tokens):
-            piece = self.vocabulary.pieces[token]
-            if piece and by_letter.keys() >= set(piece):
-                table[column] = by_letter[piece[0]]
-                for letter in piece[1:]:
-                    table[column] = by_letter[letter][table[column]]
-        return torch.from_numpy(table.T.copy()), torch.tensor(facts).T.contiguous()
 
     def _find_continuations(self) -> Tensor:
         column_of, ids = {token: column for column, token in enumerate(self.tokens)}, self.vocabulary.ids

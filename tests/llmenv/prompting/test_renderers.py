@@ -4,7 +4,7 @@ from llmenv.games import Games, Starts
 from llmenv.games.chess import Chess
 from llmenv.games.match import take_turn
 from llmenv.policies import RandomLegal, RandomPlayer
-from llmenv.transforms.formats import find_renderer
+from llmenv.prompting.renderer import Renderer
 from tests.support import envs
 
 BARE = Starts.of(Chess(), ["4k3/8/8/8/8/8/8/4K2R b K - 3 9"])
@@ -14,7 +14,7 @@ STARTS = Starts.random(Chess(), (0, 9), count=6) + BARE.play_on((3, 3)) + BARE
 @pytest.mark.parametrize("format", [name for name in Chess().formats if name not in ("chat", "dialogue")])
 def test_a_prompt_as_text_is_the_context_that_the_envs_edits_build(format):
     table = envs.Table(envs.make(format=format, num_envs=8, positions=STARTS, color="random"))
-    renderer, policy, games = find_renderer(Chess(), format), RandomLegal(table.env), table.env.games
+    renderer, policy, games = Renderer(Chess(), format), RandomLegal(table.env), table.env.games
     fresh, compared = range(8), 0
     for _ in range(25):
         for row, text in zip(fresh, renderer.prompts(games, fresh), strict=True):

@@ -1,0 +1,1 @@
+"""Prompts and replies: the turn of a language model, as text on the host and as tokens on the device."""

@@ -1,0 +1,93 @@
+"""The notes of a rollout, and how they become a trajectory's fields."""
+
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from llmenv.policies.lm.contexts import Edit, Edits, follow
+from llmenv.policies.lm.sampler import Draw
+from llmenv.policies.lm.trie import PrefixTrie
+
+Outcome = dict[str, Tensor]
+"""What an env step gave for the rows under its `stepping`, as [B] each."""
+
+
+class Recording:
+    """A token is stored once, as its step's action, and a prompt once, as the edit that brought it.
+
+    Rows sit some draws out, so each row's steps are numbered by its own tokens.
+    """
+
+    def __init__(self, contexts: list[list[int]]) -> None:
+        self._draws: list[Draw] = []
+        self._outcomes: list[Outcome] = []
+        self._after: list[int] = []  # By outcome: the last draw before it.
+        self._steps = np.zeros(len(contexts), np.int64)  # Of each row.
+        self._edits: list[dict[int, Edit]] = [{0: (0, context)} for context in contexts]  # By row and the next step.
+        self._cuts: dict[tuple[int, int], Edit] = {}  # By row and step.
+
+    def add(self, draws: list[Draw], outcome: Outcome, packed: np.ndarray, split: int) -> Edits:
+        """Note some draws and the env step that followed them. Returns its edits.
+
+        `packed` has each row's number of new tokens, its next edit, and from `split` on a cut game's last edit.
+        """
+        self._draws += draws
+        self._outcomes.append(outcome)
+        self._after.append(len(self._draws) - 1)
+        self._steps += packed[:, 0]
+        steps = self._steps.tolist()
+        edits = Edits.unpack(packed[:, 1:split])
+        for row, edit in edits.by_row().items():
+            self._edits[row][steps[row]] = edit
+        self._cuts |= {(row, steps[row] - 1): edit for row, edit in Edits.unpack(packed[:, split:]).by_row().items()}
+        return edits
+
+    def fields(self) -> dict[str, Tensor]:
+        """[B, T, ...] each, with a row's steps at its front and zeros after them."""
+        columns = zip(Draw._fields, zip(*self._draws, strict=True), strict=True)
+        drawn = {name: torch.stack(column, 1) for name, column in columns if column[0] is not None}
+        stepped = {name: torch.stack([each[name] for each in self._outcomes], 1) for name in self._outcomes[0]}
+        number = drawn["valid"].cumsum(1) - 1
+        length = max(1, int(self._steps.max()))
+        rows = torch.arange(len(number), device=number.device)[:, None]
+        fields = {}
+        for group, places in (
+            (drawn, torch.where(drawn["valid"], number, length)),
+            (stepped, torch.where(stepped.pop("stepping"), number[:, self._after], length)),
+        ):
+            for name, column in group.items():
+                spread = column.new_zeros(len(rows), length + 1, *column.shape[2:])
+                fields[name] = spread.index_put_((rows, places), column)[:, :length].contiguous()
+        return fields
+
+    def trie(
+        self, fields: dict[str, Tensor], forks: bool
+    ) -> tuple[PrefixTrie, Tensor, dict[tuple[int, int], list[int]]]:
+        """The steps' contexts, [B, T, 2] each step's place among them, and the contexts that follow truncations."""
+        trie = PrefixTrie(forks)
+        places = np.full((*fields["action"].shape, 2), -1)
+        actions = cache(fields["action"].tolist)
+        for row, (edits, steps) in enumerate(zip(self._edits, self._steps.tolist(), strict=True)):
+            edits.pop(steps, None)  # It belongs to the next rollout.
+            if steps:
+                places[row, :steps] = list(
+                    follow(trie, edits, actions()[row][:steps] if len(edits) < steps else []).values()
+                )
+        finals = {step: trie.context(*places[step])[:keep] + tokens for step, (keep, tokens) in self._cuts.items()}
+        return trie, torch.from_numpy(places), finals
+
+
+def running_sum(values: Tensor, ends: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
+    """[B, T] The sum of `values` since the last of `ends`, which starts at `first` [B]. Also [B] what is left open."""
+    total = values.double().cumsum(1) + first[:, None]
+    closed = pad(carry(total, ends), (1, 0))
+    return (total - closed[:, :-1]).float(), (total[:, -1] - closed[:, -1]).float()
+
+
+def carry(values: Tensor, known: Tensor) -> Tensor:
+    """[B, T] At each step, the last of the `values` that is `known`, or 0."""
+    last = (known * torch.arange(known.shape[1], device=known.device)).cummax(1).values
+    return (values * known).gather(1, last)

@@ -1,0 +1,121 @@
+"""The loop in which a local model writes, for training, evaluation, opponents and play alike."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from llmenv.games import noise
+from llmenv.policies.lm.sampling import Sampling
+from llmenv.prompting.reader import Reader
+
+CHECK_EVERY = 16
+"""Steps between looks at the device, unless that is the CPU."""
+_FORCED_SHARE = 0.125  # Of the rows. Fewer are not worth a step of their own.
+
+Constraints = tuple[Tensor | None, Tensor | None]
+"""The `mask` [B, K] and `answering` [B], where there are any."""
+
+
+class Decoding(Protocol):
+    """Holds each row's context, and computes the model's features at its end."""
+
+    compact: bool
+    """Whether it reads every token on the host, so that a look at the device costs nothing more."""
+
+    def advance(self, width: int) -> tuple[Tensor, Tensor, Tensor | bool]:
+        """Features [U, D], [B] which of them each row has, and [B] the rows for which they are ready.
+
+        With fixed shapes, a row computes at most `width` tokens.
+        """
+
+    def append(self, token: Tensor, mask: Tensor) -> None:
+        """Add a `token` [B] to the contexts under `mask` [B]."""
+
+
+class Draw(NamedTuple):
+    """One token for each `valid` row. Fields are [B], and `mask` [B, K]."""
+
+    action: Tensor
+    log_prob: Tensor
+    value: Tensor
+    valid: Tensor
+    mask: Tensor | None
+    answering: Tensor | None
+
+
+class Sampler:
+    """Decodes, draws a token, and hands it to the reader.
+
+    Args:
+        key: [B] Each row's source of randomness. It moves on with each token of that row.
+    """
+
+    def __init__(self, decoder: Decoding, sampling: Sampling, reader: Reader, key: Tensor) -> None:
+        self.decoder = decoder
+        self.sampling = sampling
+        self.reader = reader
+        self.key = key
+        self.masked = False
+        """Work out the mask even if sampling does not need it."""
+        self.skips = True
+        """In `write`, give rows whose mask leaves one token a step without the model. Their value is then 0."""
+        self.on_token: Callable[[Tensor, Tensor], None] | None = None
+        """Called with the features [U, D] and the tokens [B] of each step, before the reader has them."""
+
+    def write(
+        self, quota: Tensor, first: Constraints | None = None, width: int = 1, steps: int | None = None
+    ) -> list[Draw]:
+        """Write until a row's reply ends or it has had its `quota` [B] of tokens, or else for so many `steps`.
+
+        The caller has shown the decoder each row's context. It does not get the token that ends a reply. `first` are
+        the constraints of the first step if they are at hand, and `width` is that step's.
+        """
+        active = started = quota > 0
+        every = 1 if self.decoder.compact else min(CHECK_EVERY, self.reader.limit)
+        skip = self.skips and self.decoder.compact and not (self.on_token or self.sampling.model.slow)
+        draws = []
+        while True:
+            draws.append(draw := self.step(active, first, width, skip))
+            going_on = ~self.reader.ended
+            self.decoder.append(draw.action, draw.valid & going_on)
+            quota = quota - draw.valid.long()
+            active, first, width = going_on & (quota > 0), None, 1
+            if len(draws) == steps or (not steps and len(draws) % every == 0 and not torch.equal(active, started)):
+                return draws
+
+    def step(self, active: Tensor, constraints: Constraints | None = None, width: int = 1, skip: bool = False) -> Draw:
+        """Draw a token for the `active` [B] rows, and read it."""
+        reader = self.reader
+        mask, answering = constraints or (None, None)
+        if mask is None and (self.masked or self.sampling.legal_only):
+            mask = reader.mask()
+        draw = self.draw(active, mask, reader.answering if answering is None else answering, width, skip)
+        reader.read(draw.action, draw.valid)
+        return draw
+
+    def draw(
+        self, active: Tensor, mask: Tensor | None, answering: Tensor | None, width: int = 1, skip: bool = False
+    ) -> Draw:
+        """A token for each `active` [B] row whose context has been computed."""
+        sampling = self.sampling
+        if skip and sampling.legal_only and mask is not None:
+            forced = active & only_choice(mask, answering)
+            if forced.sum() >= _FORCED_SHARE * active.sum():
+                self.key = torch.where(forced, noise.mix(self.key, 1), self.key)
+                zeros = torch.zeros_like(forced, dtype=torch.float32)
+                return Draw(sampling.tokens.take(mask.byte().argmax(1)), zeros, zeros, forced, mask, answering)
+        features, inverse, ready = self.decoder.advance(width)
+        valid = active & ready
+        self.key = torch.where(valid, noise.mix(self.key, 1), self.key)
+        action, log_prob = sampling.sample(features, inverse, noise.uniform(self.key), mask, answering)
+        if self.on_token is not None:
+            self.on_token(features, action)
+        return Draw(action, log_prob, sampling.model.value(features).take(inverse), valid, mask, answering)
+
+
+def only_choice(mask: Tensor, answering: Tensor | None) -> Tensor:
+    """[...] Where the `mask` [..., K] applies and leaves one token."""
+    single = mask.sum(-1) == 1
+    return single if answering is None else single & answering
