@@ -16,7 +16,7 @@ from llmenv.games.starts import Starts
 from llmenv.games.state import State
 
 
-class Turn(NamedTuple):
+class PlayedMove(NamedTuple):
     """A legal move by the agent, in plain strings."""
 
     position: str
@@ -33,7 +33,7 @@ class Turn(NamedTuple):
     """Whether the move wins the game."""
 
 
-class Turns(NamedTuple):
+class Transition(NamedTuple):
     """One step of a batch, from the agent's side. Each tensor is [B]."""
 
     games: Games
@@ -54,7 +54,7 @@ class Turns(NamedTuple):
         column = self.played.clamp(max=self.games.capacity)[:, None]
         return self.games.moves.gather(1, column).squeeze(1).long() * self.legal
 
-    def on_host(self) -> list[Turn]:
+    def on_host(self) -> list[PlayedMove]:
         """The `legal` rows."""
         game = self.games.game
         index = self.legal.nonzero().flatten()
@@ -69,32 +69,32 @@ class Turns(NamedTuple):
             line = line[: len(line) - reply]
             *earlier, move = history.spell(line, game.notation())
             record = Record(origin, history.spell(line, game.notation(game.plain)))
-            turns.append(Turn(position, move, following, tuple(earlier), record, wins))
+            turns.append(PlayedMove(position, move, following, tuple(earlier), record, wins))
         return turns
 
 
 class Term(NamedTuple):
     weight: float
-    function: Callable[[Turns], Tensor]
+    function: Callable[[Transition], Tensor]
     """Gives [B], with 0 on the rows that earn nothing."""
     on_host: bool = False
 
-    def __call__(self, turns: Turns) -> Tensor:
+    def __call__(self, turns: Transition) -> Tensor:
         return self.weight * self.function(turns)
 
 
-Rewards = Mapping[str, Term | Callable[[Turn], float]]
+Rewards = Mapping[str, Term | Callable[[PlayedMove], float]]
 
 
-def result(turns: Turns) -> Tensor:
+def result(turns: Transition) -> Tensor:
     return turns.result
 
 
-def legal(turns: Turns) -> Tensor:
+def legal(turns: Transition) -> Tensor:
     return turns.legal.float()
 
 
-def material(turns: Turns) -> Tensor:
+def material(turns: Transition) -> Tensor:
     """The lead gained over a legal move and its reply."""
     games = turns.games
     rows = games.rows(turns.legal)
@@ -105,15 +105,15 @@ def material(turns: Turns) -> Tensor:
     return rows.put(nothing, gain) * (1 - 2 * games.side)
 
 
-def check(turns: Turns) -> Tensor:
+def check(turns: Transition) -> Tensor:
     """1 for a move that earns a mark: in chess, one that gives check."""
     return (turns.entry % history.MARKS > 0).float()
 
 
-def host_term(weight: float, judge: Callable[[list[Turn]], Sequence[float]]) -> Term:
+def host_term(weight: float, judge: Callable[[list[PlayedMove]], Sequence[float]]) -> Term:
     """A term whose `judge` gets the legal moves of a step as strings, and gives a number for each."""
 
-    def function(turns: Turns) -> Tensor:
+    def function(turns: Transition) -> Tensor:
         values = torch.zeros_like(turns.result)
         if turns.legal.any():
             values[turns.legal] = torch.tensor(judge(turns.on_host()), dtype=values.dtype, device=values.device)
@@ -134,15 +134,15 @@ def judge_moves(terms: Mapping[str, Term], starts: Starts, moves: Tensor) -> dic
     games = Games.at(starts, torch.zeros_like(moves))
     everyone = games.live
     games.play(moves, everyone)
-    turns = Turns(games, starts.state, torch.zeros_like(moves), everyone, everyone, games.settle())
+    turns = Transition(games, starts.state, torch.zeros_like(moves), everyone, everyone, games.settle())
     return {name: term(turns) for name, term in terms.items()}
 
 
-def _wrap(name: str, reward: Callable[[Turn], float]) -> Term:
+def _wrap(name: str, reward: Callable[[PlayedMove], float]) -> Term:
     if not callable(reward):
         raise InputError(f"the reward {name!r} must be a function of a turn, not {type(reward).__name__}")
 
-    def judge(turn: Turn) -> float:
+    def judge(turn: PlayedMove) -> float:
         value = reward(turn)
         if not isinstance(value, Real) or not math.isfinite(value):
             raise RunError(f"the reward {name!r} gave {value!r} for {turn.move} in {turn.position}")

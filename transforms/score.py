@@ -13,7 +13,7 @@ from llmenv.games.env import number_spec, reset_mask
 from llmenv.games.games import Games
 from llmenv.transforms import rewards as built_in
 from llmenv.transforms.base import GameTransform
-from llmenv.transforms.rewards import Rewards, Term, Turns, as_terms
+from llmenv.transforms.rewards import Rewards, Term, Transition, as_terms
 
 
 class Scorer(Protocol):
@@ -68,7 +68,7 @@ class Score(GameTransform):
         state, played, paid = self._before
         moved = next_tensordict.get("moved").squeeze(1)
         legal = moved & ~tensordict.get("rejected") if "rejected" in tensordict else moved
-        turns = Turns(
+        turns = Transition(
             games, state, played, legal, moved | (games.paid ^ paid), next_tensordict.get("reward").squeeze(1)
         )
         earned = {f"reward/{name}": term(turns) for name, term in self.terms.items()}
@@ -109,7 +109,7 @@ def add_terms(terms: dict[str, Term], rewards: Rewards, reserved: Sequence[str] 
 
 
 def _scorer_term(scorer: Scorer) -> Term:
-    def function(turns: Turns) -> Tensor:
+    def function(turns: Transition) -> Tensor:
         return torch.where(turns.legal, scorer(turns.games, turns.games.played > turns.played), 0.0).float()
 
     return Term(1.0, function, getattr(scorer, "on_host", False))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from llmenv.common.errors import InputError
 from llmenv.common.files.skips import Skips, parse_each
-from llmenv.common.files.tables import Row, TextTable, cell, column_key, open_table
+from llmenv.common.files.tables import Fields, TextTable, cell, column_key, open_table
 from llmenv.common.files.text import FilePath, open_text
 from llmenv.common.quoting import quote
 from llmenv.common.statistics import Rate
@@ -125,7 +125,7 @@ def check(
         answer_column = _find_column(text.name, table, "answer", answer_column, _ANSWER_COLUMNS)
         fen_key, answer_key = column_key(fen_column), column_key(answer_column)
 
-        def parse(line: int, row: Row) -> CheckedRow | None:
+        def parse(line: int, row: Fields) -> CheckedRow | None:
             if (error := cell(row, "error")) and row["error"] and not row.get(answer_key):
                 if error not in _UNANSWERED:
                     return None

@@ -8,7 +8,7 @@ from llmenv.common.errors import InputError
 from llmenv.common.quoting import printable
 from llmenv.common.statistics import difference
 from llmenv.evaluation import page, terminal
-from llmenv.evaluation.summary import Row
+from llmenv.evaluation.summary import Measure
 
 
 @runtime_checkable
@@ -18,7 +18,7 @@ class Comparable(Protocol):
     @property
     def player(self) -> str: ...
 
-    def rows(self) -> list[Row]: ...
+    def measures(self) -> list[Measure]: ...
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,9 +27,9 @@ class Comparison:
 
     results: dict[str, Comparable]
 
-    def table(self) -> tuple[list[str], list[tuple[str, list[Row | None]]]]:
+    def table(self) -> tuple[list[str], list[tuple[str, list[Measure | None]]]]:
         """The headings of the columns, and each measure's label with its row in each column."""
-        columns = [{row.label: row for row in result.rows()} for result in self.results.values()]
+        columns = [{row.label: row for row in result.measures()} for result in self.results.values()]
         headings = [printable(name) for name in self.results]
         if len(columns) == 2:
             old, new = columns
@@ -55,8 +55,8 @@ def compare(*results: Comparable, **named: Comparable) -> Comparison:
     return Comparison(columns | named)
 
 
-def _change(new: Row, old: Row) -> Row:
-    return Row(new.label, difference(new.measure, old.measure), "+z" + new.spec.removeprefix("+z"))
+def _change(new: Measure, old: Measure) -> Measure:
+    return Measure(new.label, difference(new.statistic, old.statistic), "+z" + new.spec.removeprefix("+z"))
 
 
 def _unused(name: str, taken: Mapping[str, object]) -> str:

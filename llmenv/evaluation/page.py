@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from llmenv.common.quoting import printable
 from llmenv.evaluation.answers import Answer
 from llmenv.evaluation.plots import bar_chart
-from llmenv.evaluation.summary import Row, Section, Summary
+from llmenv.evaluation.summary import Measure, Section, Summary
 from llmenv.games.game import Game
 
 _GOOD, _BAD = "#6aa5d8", "#e59a88"
@@ -24,7 +24,7 @@ def render_report(result: Summary, measures: dict[str, Any], game: Game, answers
         if section.about:
             parts.append((section, []))
         else:
-            parts[-1][1].append((section, bar_chart(section.rows, _BAD if "fail" in section.title else _GOOD)))
+            parts[-1][1].append((section, bar_chart(section.measures, _BAD if "fail" in section.title else _GOOD)))
     failed = _varied_failures(answers, 12 if whole else 4)
     failures = [(answer, game.draw_answer(answer.position, answer.name)) for answer in failed]
     values = {"result": result, "measures": measures, "game": game, "parts": parts, "failures": failures}
@@ -36,7 +36,7 @@ def render(body: str, *, whole: bool, **values: Any) -> str:
     return _templates().get_template("page.html" if whole else body).render(body=body, whole=whole, **values)
 
 
-def render_comparison(headings: list[str], rows: list[tuple[str, list[Row | None]]]) -> str:
+def render_comparison(headings: list[str], rows: list[tuple[str, list[Measure | None]]]) -> str:
     return _templates().get_template("comparison.html").render(headings=headings, rows=rows)
 
 

@@ -7,7 +7,7 @@ from os.path import commonprefix
 from typing import Any
 
 from llmenv.common.statistics import Estimate
-from llmenv.evaluation.summary import Row
+from llmenv.evaluation.summary import Measure
 
 _INK, _FAINT = "#30343a", "#e3e5e8"
 _STYLE: dict[Any, object] = {
@@ -20,14 +20,14 @@ _STYLE: dict[Any, object] = {
 }
 
 
-def bar_chart(rows: Sequence[Row], color: str) -> str:
+def bar_chart(rows: Sequence[Measure], color: str) -> str:
     """An SVG image, as a data URL, with one bar for each rate."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure  # Without pyplot, no window opens and no backend is chosen.
     from matplotlib.ticker import PercentFormatter
 
-    values = [row.measure.value or 0 for row in rows]
-    ends = [row.measure.interval or (0, 0) for row in rows]
+    values = [row.statistic.value or 0 for row in rows]
+    ends = [row.statistic.interval or (0, 0) for row in rows]
     with rc_context(_STYLE):
         figure = Figure(figsize=(4.8, 0.45 + 0.25 * len(rows)), layout="constrained")
         axes, places = figure.subplots(), range(len(rows))

@@ -12,7 +12,7 @@ from llmenv.common.quoting import printable
 from llmenv.evaluation import page, summary, terminal
 from llmenv.evaluation.matches import DECISIVE_LEAD, Match, Tally
 from llmenv.evaluation.puzzles import Puzzles
-from llmenv.evaluation.summary import Row, Section, Summary
+from llmenv.evaluation.summary import Measure, Section, Summary
 from llmenv.evaluation.validity import Validity
 from llmenv.games.game import Game
 from llmenv.runs.journal import Usage
@@ -40,7 +40,7 @@ class Evaluation:
     @property
     def incomplete(self) -> bool:
         """Whether a stop or a failed request left something unmeasured. The measures then have `bounds`."""
-        return bool(self.stopped) or any(row.bounds for row in self.rows())
+        return bool(self.stopped) or any(row.bounds for row in self.measures())
 
     def to_dict(self) -> dict[str, Any]:
         """What `llmenv eval --json` prints."""
@@ -99,14 +99,14 @@ class Evaluation:
         stopped = [printable(f"Stopped early: {self.stopped}")] if self.stopped else []
         usages = {"Used": self.usage, "The opponent used": self.opponent_usage}
         used = [f"{who}: {usage}" for who, usage in usages.items() if usage.prompt_tokens or usage.moves]
-        return stopped + summary.bounds_notes(self.rows()) + summary.count_notes(counts) + skipped + used
+        return stopped + summary.bounds_notes(self.measures()) + summary.count_notes(counts) + skipped + used
 
     def summary(self) -> Summary:
         return Summary(self.player, self.caption(), self.sections(), self.notes())
 
-    def rows(self) -> list[Row]:
+    def measures(self) -> list[Measure]:
         """The measures without their breakdowns, for `compare`."""
-        return [row for section in self.sections() if section.about for row in section.rows]
+        return [row for section in self.sections() if section.about for row in section.measures]
 
     def __rich__(self) -> RenderableType:
         return terminal.summary_table(self.summary())

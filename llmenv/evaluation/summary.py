@@ -20,26 +20,26 @@ _OUTCOMES = {
 _MOST_THEMES = 12
 
 
-class Row(NamedTuple):
+class Measure(NamedTuple):
     label: str
-    measure: Rate | Estimate
+    statistic: Rate | Estimate
     spec: str = ".1%"
     """How its numbers are formatted."""
     headline: bool = False
 
     @property
     def value(self) -> str:
-        return "–" if self.measure.value is None else format(self.measure.value, self.spec)
+        return "–" if self.statistic.value is None else format(self.statistic.value, self.spec)
 
     @property
     def interval(self) -> str:
-        if self.measure.value is None or self.measure.interval is None:
+        if self.statistic.value is None or self.statistic.interval is None:
             return ""
-        return " to ".join(format(end, self.spec) for end in self.measure.interval)
+        return " to ".join(format(end, self.spec) for end in self.statistic.interval)
 
     @property
     def bounds(self) -> str:
-        return " to ".join(format(end, self.spec) for end in self.measure.bounds or ())
+        return " to ".join(format(end, self.spec) for end in self.statistic.bounds or ())
 
     @property
     def uncertainty(self) -> str:
@@ -48,12 +48,12 @@ class Row(NamedTuple):
 
     @property
     def total(self) -> str:
-        return f"{self.measure.total:,}"
+        return f"{self.statistic.total:,}"
 
 
 class Section(NamedTuple):
     title: str
-    rows: list[Row]
+    measures: list[Measure]
     about: str = ""
     """What was measured. A section without it is a breakdown of the one before, and can be plotted."""
 
@@ -70,18 +70,19 @@ class Summary(NamedTuple):
 def validity_sections(validity: Validity) -> list[Section]:
     legal, samples = validity.moves.total(), validity.samples
     rows = [
-        Row("Legal at first try", validity.first_try, headline=True),
-        validity.attempts > 1 and Row(f"Legal within {validity.attempts} tries", validity.after_retries),
-        validity.readable and Row("Legal in any readable spelling", validity.readable),
-        validity.legal_mass and Row("Probability mass on legal moves", validity.legal_mass),
-        samples > 1 and Row(f"Distinct legal moves in {samples} samples", validity.distinct_per_position, ".2f", True),
-        Row("Distinct legal moves overall", Estimate(len(validity.moves), legal), ",.0f"),
-        Row("Entropy of legal moves, bits", Estimate(validity.entropy, legal), ".2f"),
-        validity.centipawn_loss and Row("Centipawn loss of legal tries", validity.centipawn_loss, ".0f"),
-        *(Row(printable(f"Reward {name}, a legal try"), each, ".3f") for name, each in validity.rewards.items()),
+        Measure("Legal at first try", validity.first_try, headline=True),
+        validity.attempts > 1 and Measure(f"Legal within {validity.attempts} tries", validity.after_retries),
+        validity.readable and Measure("Legal in any readable spelling", validity.readable),
+        validity.legal_mass and Measure("Probability mass on legal moves", validity.legal_mass),
+        samples > 1
+        and Measure(f"Distinct legal moves in {samples} samples", validity.distinct_per_position, ".2f", True),
+        Measure("Distinct legal moves overall", Estimate(len(validity.moves), legal), ",.0f"),
+        Measure("Entropy of legal moves, bits", Estimate(validity.entropy, legal), ".2f"),
+        validity.centipawn_loss and Measure("Centipawn loss of legal tries", validity.centipawn_loss, ".0f"),
+        *(Measure(printable(f"Reward {name}, a legal try"), each, ".3f") for name, each in validity.rewards.items()),
     ]
     about = f"{_count(validity.positions, 'position')} × {_count(samples, 'sample')}"
-    sections = [Section("Validity", [row for row in rows if isinstance(row, Row)], about)]
+    sections = [Section("Validity", [row for row in rows if isinstance(row, Measure)], about)]
     if validity.reasons:  # With no failure, every breakdown would say 100%.
         sections += _breakdown("Why first tries fail", validity.reasons)
         sections += _breakdown("Legal by ply", validity.by_ply) + _breakdown("Legal by piece", validity.by_piece)
@@ -90,25 +91,25 @@ def validity_sections(validity: Validity) -> list[Section]:
 
 def match_sections(match: Match, material: bool) -> list[Section]:
     rows = [
-        *(Row(_OUTCOMES[outcome], rate) for outcome, rate in match.outcomes.items()),
-        Row("Score, with cut games as draws", match.score),
-        Row("Elo difference", match.elo, "+z.0f", headline=True),
-        material and Row("Material lead", match.material, "+z.1f", headline=True),
-        match.centipawn_loss and Row("Centipawn loss", match.centipawn_loss, ".0f", headline=True),
-        *(Row(printable(f"Reward {name}, a game"), each, ".3f") for name, each in match.rewards.items()),
+        *(Measure(_OUTCOMES[outcome], rate) for outcome, rate in match.outcomes.items()),
+        Measure("Score, with cut games as draws", match.score),
+        Measure("Elo difference", match.elo, "+z.0f", headline=True),
+        material and Measure("Material lead", match.material, "+z.1f", headline=True),
+        match.centipawn_loss and Measure("Centipawn loss", match.centipawn_loss, ".0f", headline=True),
+        *(Measure(printable(f"Reward {name}, a game"), each, ".3f") for name, each in match.rewards.items()),
     ]
     about = f"{len(match.played):,} against {match.opponent}, up to {_count(match.max_moves, 'move')}"
-    measures = Section("Games", [row for row in rows if isinstance(row, Row)], about)
+    measures = Section("Games", [row for row in rows if isinstance(row, Measure)], about)
     return [measures, *_breakdown("How games end", match.endings)]
 
 
 def puzzle_sections(puzzles: Puzzles) -> list[Section]:
     rows = [
-        Row("Puzzles solved", puzzles.share("solved"), headline=True),
-        Row("Failed by a wrong move", puzzles.share("wrong")),
-        Row("Failed by an illegal move", puzzles.share("illegal")),
-        *([Row("Failed by a reply cut off", puzzles.share("cut off"))] if puzzles.tally.cut_off else []),
-        *([Row("Failed by a refusal", puzzles.share("refused"))] if puzzles.tally.refused else []),
+        Measure("Puzzles solved", puzzles.share("solved"), headline=True),
+        Measure("Failed by a wrong move", puzzles.share("wrong")),
+        Measure("Failed by an illegal move", puzzles.share("illegal")),
+        *([Measure("Failed by a reply cut off", puzzles.share("cut off"))] if puzzles.tally.cut_off else []),
+        *([Measure("Failed by a refusal", puzzles.share("refused"))] if puzzles.tally.refused else []),
     ]
     return [
         Section("Puzzles", rows, f"{puzzles.solved:,} of {puzzles.total:,} solved"),
@@ -143,14 +144,14 @@ def count_notes(counts: Mapping[str, int]) -> list[str]:
     return [f"{label}: {count:,}" for label, count in counts.items() if count]
 
 
-def bounds_notes(rows: Iterable[Row]) -> list[str]:
+def bounds_notes(rows: Iterable[Measure]) -> list[str]:
     """What each incomplete measure could have been."""
     notes = [f"  {row.label}: {row.bounds}" for row in rows if row.bounds]
     return ["Incomplete. If all that is missing had gone one way or the other:", *notes] if notes else []
 
 
 def _breakdown(title: str, rates: dict[str, Rate]) -> list[Section]:
-    return [Section(title, [Row(printable(label[:40]), rate) for label, rate in rates.items()])] if rates else []
+    return [Section(title, [Measure(printable(label[:40]), rate) for label, rate in rates.items()])] if rates else []
 
 
 def _count(number: int, noun: str) -> str:

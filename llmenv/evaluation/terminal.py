@@ -7,7 +7,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from llmenv.evaluation.summary import Row, Summary
+from llmenv.evaluation.summary import Measure, Summary
 
 
 def summary_table(result: Summary) -> RenderableType:
@@ -17,14 +17,14 @@ def summary_table(result: Summary) -> RenderableType:
         if table.rows:
             table.add_row()
         table.add_row(Text.assemble((section.title, "bold"), (f": {section.about}" if section.about else "", "dim")))
-        for row in section.rows:
+        for row in section.measures:
             cells = (f"  {row.label}", row.value, row.interval, row.total)
             table.add_row(*map(Text, cells), style="bold" if row.headline else None)
     notes = ["", *result.notes] if result.notes else []
     return Group(Text(result.player, "bold"), Text(result.caption, "dim"), Text(), table, *map(Text, notes))
 
 
-def comparison_table(headings: list[str], rows: list[tuple[str, list[Row | None]]]) -> RenderableType:
+def comparison_table(headings: list[str], rows: list[tuple[str, list[Measure | None]]]) -> RenderableType:
     columns = (Column(Text(heading), justify="right", overflow="fold") for heading in headings)
     table = Table("Measure (95% interval)", *columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for label, cells in rows:

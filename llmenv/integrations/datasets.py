@@ -43,7 +43,7 @@ _RECORDS = 256  # Of a file, at once.
 
 Examples = Iterator[tuple[Starts, Tensor]]
 """Batches of positions, each with [N] the move to learn."""
-Rows = list[dict[str, Any]]
+DatasetRows = list[dict[str, Any]]
 
 
 class Written(NamedTuple):
@@ -119,7 +119,7 @@ def _journal(out: str, seat: str, name: str, player: BasePlayer) -> Iterator[Acc
 
 
 def _copy(
-    examples: Examples, renderer: Renderer, write: Callable[[Rows], None], limit: int | None, endless: bool
+    examples: Examples, renderer: Renderer, write: Callable[[DatasetRows], None], limit: int | None, endless: bool
 ) -> tuple[int, int, int]:
     """Returns the numbers of rows, of repeated positions and of held-out ones."""
     game = renderer.game
@@ -203,7 +203,7 @@ def _chunks(items: Iterable[Any]) -> Iterator[list[Any]]:
 
 
 @contextmanager
-def _writer(path: Path) -> Iterator[Callable[[Rows], None]]:
+def _writer(path: Path) -> Iterator[Callable[[DatasetRows], None]]:
     """Writes beside `path`, and replaces it only if the block ends without an error. A pipe is written in place."""
     in_place = path.exists() and not path.is_file()
     partial = path if in_place else Path(f"{path.resolve()}.{os.getpid()}.partial")
@@ -219,12 +219,12 @@ def _writer(path: Path) -> Iterator[Callable[[Rows], None]]:
 
 
 @contextmanager
-def _jsonl(file: BinaryIO) -> Iterator[Callable[[Rows], None]]:
+def _jsonl(file: BinaryIO) -> Iterator[Callable[[DatasetRows], None]]:
     yield lambda rows: file.writelines(f"{json.dumps(row)}\n".encode() for row in rows)
 
 
 @contextmanager
-def _parquet(file: BinaryIO) -> Iterator[Callable[[Rows], None]]:
+def _parquet(file: BinaryIO) -> Iterator[Callable[[DatasetRows], None]]:
     try:
         import pyarrow as pa
         from pyarrow.parquet import ParquetWriter
@@ -233,7 +233,7 @@ def _parquet(file: BinaryIO) -> Iterator[Callable[[Rows], None]]:
     with ExitStack() as stack:
         writers: list[Any] = []
 
-        def write(rows: Rows) -> None:
+        def write(rows: DatasetRows) -> None:
             table = pa.Table.from_pylist(rows)
             if not writers:
                 writers.append(stack.enter_context(ParquetWriter(file, table.schema)))

@@ -12,7 +12,7 @@ from torch import Tensor
 from llmenv.policies.lm.contexts import ragged
 from llmenv.policies.lm.trie import LONG, PrefixTrie
 
-Row = list[int]
+PackedRow = list[int]
 """The numbers of the trees that share one sequence."""
 
 _PACKED = 128  # Longer trees keep a row each, since attention is quadratic in a row's length.
@@ -27,10 +27,10 @@ class TreeBatch(NamedTuple):
     roots: dict[int, int]  # By a tree's number, the index of its first node in the flattened rows.
 
 
-def batches(trie: PrefixTrie, numbers: Sequence[int], budget: int) -> list[list[Row]]:
+def batches(trie: PrefixTrie, numbers: Sequence[int], budget: int) -> list[list[PackedRow]]:
     """Split trees into batches with at most `budget` tokens once padded (or one row)."""
-    found: list[list[Row]] = []
-    last: dict[bool, tuple[int, list[Row]]] = {}
+    found: list[list[PackedRow]] = []
+    last: dict[bool, tuple[int, list[PackedRow]]] = {}
     for size, row in sorted(_pack(trie, numbers), key=lambda each: -each[0]):
         plain = size >= LONG and not trie.trees[row[0]].forked  # Beside a row with a mask, it would need one too.
         width, batch = last.get(plain, (0, []))
@@ -43,7 +43,7 @@ def batches(trie: PrefixTrie, numbers: Sequence[int], budget: int) -> list[list[
     return found
 
 
-def stack(trie: PrefixTrie, rows: Sequence[Row], device: torch.device) -> TreeBatch:
+def stack(trie: PrefixTrie, rows: Sequence[PackedRow], device: torch.device) -> TreeBatch:
     numbers = list(chain.from_iterable(rows))
     trees = [trie.trees[number] for number in numbers]
     sizes = np.array([len(tree.tokens) for tree in trees])
@@ -71,12 +71,12 @@ def stack(trie: PrefixTrie, rows: Sequence[Row], device: torch.device) -> TreeBa
     return TreeBatch(torch.from_numpy(tokens).to(device), torch.from_numpy(depths).to(device), mask, roots)
 
 
-def _pack(trie: PrefixTrie, numbers: Sequence[int]) -> list[tuple[int, Row]]:
+def _pack(trie: PrefixTrie, numbers: Sequence[int]) -> list[tuple[int, PackedRow]]:
     """Rows and their lengths, by best-fit decreasing. No row grows longer than the longest tree that is packed."""
     sizes = sorted(((len(trie.trees[number]), number) for number in numbers), reverse=True)
     limit = _PACKED if trie.forks else 0
     width = next((size for size, _ in sizes if size <= limit), 0)
-    rows: list[tuple[int, Row]] = []  # By the room that is left.
+    rows: list[tuple[int, PackedRow]] = []  # By the room that is left.
     for size, number in sizes:
         fit = bisect_left(rows, size, key=lambda each: each[0])
         room, row = rows.pop(fit) if fit < len(rows) else (width, [])

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llmenv.policies.lm.packing import Row, TreeBatch, batches, stack
+from llmenv.policies.lm.packing import PackedRow, TreeBatch, batches, stack
 from llmenv.policies.lm.sampling import CHUNK, Sampling
 from llmenv.policies.lm.trie import LONG, PrefixTrie
 
@@ -59,17 +59,17 @@ class Steps:
         """How many steps lie in these trees."""
         return int(self._counts[np.array(trees, np.int64)].sum())
 
-    def batches(self, trees: Sequence[int], budget: int) -> list[list[Row]]:
+    def batches(self, trees: Sequence[int], budget: int) -> list[list[PackedRow]]:
         """The rows of each pass over these trees, with at most `budget` tokens a pass (or one row)."""
         return batches(self._trie, [part for tree in trees for part in self._parts[tree]], budget)
 
-    def score(self, sampling: Sampling, rows: Sequence[Row], **extras: Any) -> Scored:
+    def score(self, sampling: Sampling, rows: Sequence[PackedRow], **extras: Any) -> Scored:
         """Score the steps in one of the `batches`. `extras` are the options of `Sampling.score`."""
         stacked, nodes, index, inverse = self._stack(rows, sampling.model.device)
         return sampling.model(stacked, nodes, lambda features: self._score(sampling, features, index, inverse, extras))
 
     def backward(
-        self, sampling: Sampling, rows: Sequence[Row], loss: Callable[[Scored], Tensor], **extras: Any
+        self, sampling: Sampling, rows: Sequence[PackedRow], loss: Callable[[Scored], Tensor], **extras: Any
     ) -> None:
         """Add the gradient of a `loss` that is a sum over the steps in one of the `batches`.
 
@@ -104,7 +104,7 @@ class Steps:
             both.index_copy_(0, scored.index, torch.stack([scored.log_prob, scored.value], 1))
         return both[:, 0], both[:, 1]
 
-    def _stack(self, rows: Sequence[Row], device: torch.device) -> tuple[TreeBatch, Tensor, Tensor, Tensor]:
+    def _stack(self, rows: Sequence[PackedRow], device: torch.device) -> tuple[TreeBatch, Tensor, Tensor, Tensor]:
         """The rows, [U] the nodes at which steps lie, [S] those steps, and [S] which of the nodes each has."""
         stacked = stack(self._trie, rows, device)
         members = [self._order[self._bounds[tree] : self._bounds[tree + 1]] for tree in stacked.roots]

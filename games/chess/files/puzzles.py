@@ -6,7 +6,7 @@ from contextlib import suppress
 import chess
 
 from llmenv.common.errors import InputError
-from llmenv.common.files.tables import Row, TextTable, cell, column_key
+from llmenv.common.files.tables import Fields, TextTable, cell, column_key
 from llmenv.common.quoting import quote
 from llmenv.games.chess.fen import parse_fen
 from llmenv.games.chess.files.epd import parse_epd
@@ -15,7 +15,7 @@ from llmenv.games.puzzle import Puzzle
 from llmenv.games.record import Record
 
 
-def parse_lichess_puzzle(line: int, row: Row) -> Puzzle:
+def parse_lichess_puzzle(line: int, row: Fields) -> Puzzle:
     """A puzzle whose first listed move is the opponent's."""
     board = parse_fen(cell(row, "fen"))
     start = board.fen()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from llmenv.common.errors import InputError
 from llmenv.common.files.records import Records, Scan
 from llmenv.common.files.skips import Skips, parse_each
-from llmenv.common.files.tables import Row, TextTable, cell, column_key, open_table
+from llmenv.common.files.tables import Fields, TextTable, cell, column_key, open_table
 from llmenv.common.files.text import HEAD_LINES, FilePath, Text, open_text
 from llmenv.common.quoting import quote
 from llmenv.games.chess.fen import resembles_fen
@@ -82,7 +82,7 @@ def _scan_puzzles(text: Text) -> Scan:
     return Scan(position_lines(text.lines(start)), parse_epd_puzzle, "puzzle")
 
 
-def _scan_table(table: TextTable, parse_row: Callable[[int, Row], object], noun: str) -> Scan:
+def _scan_table(table: TextTable, parse_row: Callable[[int, Fields], object], noun: str) -> Scan:
     def parse(line: int, record: object) -> object:
         if isinstance(row := table.to_row(record), InputError):
             raise row
@@ -125,7 +125,7 @@ def _name_columns(cells: list[str]) -> list[str] | None:
     return None
 
 
-def _row_parser(text: Text, table: TextTable) -> Callable[[int, Row], Record]:
+def _row_parser(text: Text, table: TextTable) -> Callable[[int, Fields], Record]:
     """Choose the column that gives the position: by its name, or else the only one that holds FENs."""
     keys = set(map(column_key, table.columns))
     # An opening table may also list the FEN that its moves lead to.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from llmenv.common.errors import InputError
 from llmenv.common.files.text import MAX_RECORD, TOO_LONG, Text
 
-Row = dict[str, Any]
+Fields = dict[str, Any]
 """Values by `column_key`. Only JSON has values that are not strings."""
 Lines = Iterator[tuple[int, str]]
 
@@ -23,12 +23,12 @@ class TextTable(NamedTuple):
     """The names in the header, or in the first JSON objects."""
     records: Iterator[tuple[int, Any]]
     """Each row's line number and its unparsed form, which is cheap to pass over."""
-    to_row: Callable[[Any], Row | InputError]
-    first: list[Row]
+    to_row: Callable[[Any], Fields | InputError]
+    first: list[Fields]
     """The valid rows among the file's first lines."""
 
     @property
-    def rows(self) -> Iterator[tuple[int, Row | InputError]]:
+    def rows(self) -> Iterator[tuple[int, Fields | InputError]]:
         return ((number, self.to_row(record)) for number, record in self.records)
 
     def columns_with(self, test: Callable[[str], bool]) -> list[str]:
@@ -42,7 +42,7 @@ def column_key(name: str) -> str:
     return re.sub(r"[\W_]", "", name).casefold() or name
 
 
-def cell(row: Row, key: str) -> str:
+def cell(row: Fields, key: str) -> str:
     """A field as text: empty if it is missing or null, and spaced if it is a JSON list."""
     value = row.get(key)
     if isinstance(value, list):
@@ -84,13 +84,13 @@ def _table(
     start: int,
     columns: list[str],
     split: Callable[[Lines], Iterator[tuple[int, Any]]],
-    to_row: Callable[[Any], Row | InputError],
+    to_row: Callable[[Any], Fields | InputError],
 ) -> TextTable:
     first = [row for _, record in split(enumerate(text.head[start:], 1)) if isinstance(row := to_row(record), dict)]
     return TextTable(columns, split(text.lines(start)), to_row, first)
 
 
-def _json_object(line: str) -> Row | InputError:
+def _json_object(line: str) -> Fields | InputError:
     if len(line) > MAX_RECORD:
         return InputError(TOO_LONG)
     try:
@@ -106,7 +106,7 @@ def _json_records(lines: Lines) -> Lines:
     return (item for item in lines if (line := item[1].lstrip()) and not line.startswith(("#", "//", "```")))
 
 
-def _json_row(line: str) -> Row | InputError:
+def _json_row(line: str) -> Fields | InputError:
     row = _json_object(line)
     return {column_key(name): value for name, value in row.items()} if isinstance(row, dict) else row
 
@@ -120,7 +120,7 @@ def _cells(line: str, separator: str) -> list[str]:
 def _delimited_table(text: Text, start: int, separator: str, columns: list[str], *, header: bool) -> TextTable:
     keys = [column_key(name) for name in columns]
 
-    def to_row(fields: list[str] | InputError) -> Row | InputError:
+    def to_row(fields: list[str] | InputError) -> Fields | InputError:
         if isinstance(fields, InputError):
             return fields
         cells = [field.strip() for field in fields]

@@ -20,7 +20,7 @@ from llmenv.evaluation import page, summary, terminal
 from llmenv.evaluation.matches import DECISIVE_LEAD, Match, Tally
 from llmenv.evaluation.plots import rating_chart
 from llmenv.evaluation.rating.fit import extremes, fit
-from llmenv.evaluation.summary import Row
+from llmenv.evaluation.summary import Measure
 from llmenv.runs.journal import Usage
 
 _FORFEITS = ("forfeit_losses", "forfeit_wins")  # The outcome when the first player forfeits, and the second.
@@ -171,7 +171,7 @@ class Ratings:
         matches = self.matches.values()
         cut = sum(sum(match.adjudicated.values()) for match in matches)
         notes = [f"Stopped early: {self.stopped}"] if self.stopped else []
-        notes += summary.bounds_notes(Row(each.player, each.elo, "z.0f") for each in self.ratings)
+        notes += summary.bounds_notes(Measure(each.player, each.elo, "z.0f") for each in self.ratings)
         notes += summary.count_notes(summary.missing_games(matches))
         notes.append(
             f"random is 0. Of {sum(len(match.played) for match in matches):,} games, {cut:,} were cut at "

@@ -16,7 +16,7 @@ from llmenv.games.starts import Starts
 from llmenv.games.state import State
 from llmenv.policies.search import search
 from llmenv.training.config.settings import RewardConfig
-from llmenv.transforms.rewards import Term, Turn, Turns, check
+from llmenv.transforms.rewards import PlayedMove, Term, Transition, check
 
 MAX_PUZZLES = 50_000
 """Puzzles kept from a file: a uniform sample, if it has more."""
@@ -37,7 +37,7 @@ def tensor_terms(config: RewardConfig) -> dict[str, Term]:
     return {name: term for name, term in terms.items() if term.weight}
 
 
-def shaping(turns: Turns) -> Tensor:
+def shaping(turns: Transition) -> Tensor:
     """The potential after a move and its reply, less the one before. A finished game's is its result × the limit.
 
     The sum over a game thus depends on its start and its result alone, and no position is worth more than a win.
@@ -58,7 +58,7 @@ def shaping(turns: Turns) -> Tensor:
     return rows.put(nothing, after - potential(rows.take(turns.before)))
 
 
-def regret(turns: Turns) -> Tensor:
+def regret(turns: Transition) -> Tensor:
     """By how many pawns one ply of search finds a legal move worse than the best, negated."""
     games = turns.games
     rows = games.rows(turns.legal)
@@ -82,7 +82,7 @@ class EngineReward:
         ]
         self._threads = ThreadPoolExecutor(count)
 
-    def __call__(self, turns: list[Turn]) -> list[float]:
+    def __call__(self, turns: list[PlayedMove]) -> list[float]:
         positions = list(dict.fromkeys(each for turn in turns for each in (turn.position, turn.next_position)))
         chance = dict(zip(positions, self._threads.map(self._chance, positions), strict=True))
         return [1 - chance[turn.next_position] - chance[turn.position] for turn in turns]
@@ -105,10 +105,10 @@ class PuzzleReward:
         starts = Starts.of(game, list(self._puzzles))
         self.starts = starts.where(starts.state.ending == 0)
 
-    def __call__(self, turns: list[Turn]) -> list[float]:
+    def __call__(self, turns: list[PlayedMove]) -> list[float]:
         return [float(self._is_right(turn)) for turn in turns]
 
-    def _is_right(self, turn: Turn) -> bool:
+    def _is_right(self, turn: PlayedMove) -> bool:
         position = turn.record._replace(moves=turn.record.moves[:-1])
         puzzle = self._puzzles.get(position)
         return puzzle is not None and puzzle.follow(position, turn.record.moves[-1], turn.wins) is not False

@@ -16,7 +16,7 @@ def _ordered(plies: tuple[int, int]) -> tuple[int, int]:
 
 
 Count = Annotated[int, Field(ge=1)]
-Rows = Annotated[int, Field(ge=1, le=MAX_ROWS)]
+Size = Annotated[int, Field(ge=1, le=MAX_ROWS)]
 Whole = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Weight = Annotated[float, Field(ge=0)]
@@ -36,7 +36,7 @@ class ModelConfig(Config):
     width: Count = 96
     heads: Count = 6
     expansion: Count = 4
-    context: Rows = 256
+    context: Size = 256
     lora: Whole = 0
     train_embeddings: bool = True
     gradient_checkpointing: bool = False
@@ -63,7 +63,7 @@ class PositionsConfig(Config):
     greedy_share: Share = 0.0
     winning_share: Share = 0.0
     endgame_share: Share = 0.0
-    count: Rows = 4096
+    count: Size = 4096
     refresh: Count = 50
 
 
@@ -104,7 +104,7 @@ class WarmupConfig(Config):
     steps: Whole = 0
     share: Share = 0.6
     file: str = ""
-    batch: Rows = 32
+    batch: Size = 32
     lr: Positive = 1e-4
     schedule: Schedule = "linear"
     greed: Weight = 0.0
@@ -117,9 +117,9 @@ class WarmupConfig(Config):
 
 class PPOConfig(Config):
     baseline: Literal["group", "value"] = "group"
-    envs: Rows = 256
+    envs: Size = 256
     group: Annotated[int, Field(ge=2)] = 8
-    steps: Rows = 32
+    steps: Size = 32
     temperature: Positive = 1.0
     gamma: Share = 1.0
     lam: Share = 0.95
@@ -146,9 +146,9 @@ class OptimizerConfig(Config):
 
 
 class EvaluationConfig(Config):
-    positions: Rows = 512
+    positions: Size = 512
     plies: Plies = (0, 80)
-    samples: Rows = 8
+    samples: Size = 8
     games: Annotated[int, Field(ge=0, le=MAX_GAMES)] = 64
     opponent: str = "random"
     endgames: bool = False

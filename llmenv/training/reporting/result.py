@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from llmenv.common.statistics import Estimate, Rate
-from llmenv.evaluation.summary import Row
+from llmenv.evaluation.summary import Measure
 from llmenv.training.config.settings import EvaluationConfig
 
 STAGES = {"before": "before", "warmup": "after warm-up", "ppo": "after PPO"}
@@ -31,7 +31,7 @@ class TrainResult:
         """The final model's name, as `evaluate` takes it."""
         return str(self.folder)
 
-    def rows(self) -> list[Row]:
+    def measures(self) -> list[Measure]:
         """The last stage's main measures with their intervals, for `compare`."""
         config = self._evaluation
         *_, scores = self.scores.values()
@@ -39,18 +39,18 @@ class TrainResult:
             return []
         tries = config.positions * config.samples
         rows = [
-            Row("Legal at first try", Rate(round(scores["legal_rate"] * tries), tries, config.positions)),
-            Row(
+            Measure("Legal at first try", Rate(round(scores["legal_rate"] * tries), tries, config.positions)),
+            Measure(
                 f"Distinct legal moves in {config.samples} samples",
                 Estimate(scores["variety"], config.positions),
                 ".2f",
             ),
         ]
         for key in (key for key in ("wins", "draws", "losses") if key in scores):
-            rows.append(Row(key.title(), Rate(round(scores[key] * config.games), config.games)))
+            rows.append(Measure(key.title(), Rate(round(scores[key] * config.games), config.games)))
         if "material_lead" in scores:
             lead, margin = scores["material_lead"], scores["material_margin"]
-            rows.append(Row("Material lead", Estimate(lead, config.games, (lead - margin, lead + margin)), "+z.1f"))
+            rows.append(Measure("Material lead", Estimate(lead, config.games, (lead - margin, lead + margin)), "+z.1f"))
         return rows
 
     def __rich__(self) -> Table:

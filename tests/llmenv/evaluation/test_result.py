@@ -49,8 +49,8 @@ def test_a_comparison_gives_the_second_minus_the_first():
     headings, rows = compare(before=before, after=after).table()
     *_, change = dict(rows)["Material lead"]
     assert headings == ["before", "after", "Difference"]
-    assert change.measure.value == pytest.approx(after.games.material_lead - before.games.material_lead)
-    assert 0 < change.measure.interval[0] < change.measure.value
+    assert change.statistic.value == pytest.approx(after.games.material_lead - before.games.material_lead)
+    assert 0 < change.statistic.interval[0] < change.statistic.value
     assert change.value in repr(compare(before, after))
     with pytest.raises(InputError, match="two or more"):
         compare(before)

@@ -19,7 +19,7 @@ from llmenv.games import Record, Skips
 from llmenv.games.chess import Chess
 from llmenv.training.collection.rewards import EngineReward, PuzzleReward
 from llmenv.training.reporting.metrics import has_collapsed
-from llmenv.transforms.rewards import Turn
+from llmenv.transforms.rewards import PlayedMove
 from tests.support import models
 from tests.support.runs import SMALL, WINDOWS, build, collect, flags
 
@@ -171,7 +171,7 @@ def test_puzzles_pay_for_their_own_move(tmp_path):
 def turn(fen, san):
     board = chess.Board(fen)
     move = board.push_san(san)
-    return Turn(fen, san, board.fen(), (), Record(fen, (move.uci(),)), board.is_checkmate())
+    return PlayedMove(fen, san, board.fen(), (), Record(fen, (move.uci(),)), board.is_checkmate())
 
 
 @pytest.mark.skipif(not shutil.which("stockfish", path="/usr/games:/usr/bin"), reason="needs Stockfish")
@@ -233,7 +233,7 @@ def test_compare_sets_a_run_beside_an_evaluation(tmp_path):
     result = train(tmp_path, settings={"evaluation.games": 2, "evaluation.moves": 2})
     headings, rows = compare(result, random=llmenv.evaluate("random", limit=4)).table()
     assert headings == [str(tmp_path), "random", "Difference"]
-    legal = [row.measure.value for row in dict(rows)["Legal at first try"]]
+    legal = [row.statistic.value for row in dict(rows)["Legal at first try"]]
     assert legal == pytest.approx([result.scores["ppo"]["legal_rate"], 1, 1 - result.scores["ppo"]["legal_rate"]])
 
 
