@@ -82,6 +82,7 @@ def rollout(games: int, setup: Setup, args: argparse.Namespace) -> Figures:
     bare = _bare(graph)
     yield READY
     yield _moves_per_second(setup, works)
+    graph.decoder.cached = graph.decoder.length - 1  # A row whose context is all computed would sit every step out.
     graph.replay.resume()  # Last, as the host's contexts miss these steps.
     yield _moves_per_second(setup, {"steps": partial(_replayed, graph), "bare": bare})
 
@@ -127,8 +128,10 @@ def _build(setup: Setup, changes: dict[str, Any]) -> Trainer:
 
 
 def _moves_per_second(setup: Setup, works: dict[str, Work]) -> dict[str, Any]:
-    speeds = zip(works, race(setup, *works.values()), strict=True)
-    return {f"{name}_moves_per_second": speed for name, speed in speeds} | {"peak_megabytes": _peak(setup)}
+    speeds = dict(zip(works, race(setup, *works.values()), strict=True))
+    if not all(speeds.values()):
+        raise RuntimeError(f"some work made no move: {speeds}")
+    return {f"{name}_moves_per_second": speed for name, speed in speeds.items()} | {"peak_megabytes": _peak(setup)}
 
 
 @torch.no_grad()
