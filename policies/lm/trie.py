@@ -44,7 +44,7 @@ class Tree:
         parts = []
         for tips in (*leaves[long, None], leaves[~long]):
             runs = np.zeros(len(starts), bool)
-            for run in np.ravel(tips):
+            for run in tips:
                 while run >= 0 and not runs[run]:
                     runs[run], run = True, above[run]
             parts.append(np.flatnonzero(runs.repeat(ends - starts)))
@@ -55,7 +55,7 @@ class Tree:
         tree = Tree()
         tokens, parents, depths = np.array([self.tokens, self.parents, self.depths])[:, nodes]
         tree.tokens, tree.depths = tokens.tolist(), depths.tolist()
-        tree.parents = (nodes.searchsorted(parents, "right") - 1).tolist()
+        tree.parents = np.ravel(nodes.searchsorted(parents, "right") - 1).tolist()
         return tree
 
     def grow(self, path: list[int], tokens: Sequence[int]) -> None:
