@@ -136,7 +136,7 @@ def _moves_per_second(setup: Setup, works: dict[str, Work]) -> dict[str, Any]:
 
 @torch.no_grad()
 def _replayed(rollout: Any) -> float:
-    return int(sum(step["moved"] for _ in range(CYCLES) for step in rollout.replay()).sum())
+    return int(sum(step["outcome"]["moved"] for _ in range(CYCLES) for step in rollout.replay()).sum())
 
 
 @torch.no_grad()
