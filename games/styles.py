@@ -7,6 +7,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from llmenv.common.errors import InputError
+from llmenv.common.options import refuse_secrets, without_secrets
 from llmenv.games.fields import check_fields, escape
 
 MAX_TURNS = 500
@@ -110,6 +111,7 @@ class Template:
     def __post_init__(self) -> None:
         for name in _TEXTS:
             check_fields(getattr(self, name))
+        refuse_secrets(self.chat_options)
         if self.answer.count("{move}") != 1:
             raise InputError(f"the answer pattern {self.answer!r} must hold {{move}} exactly once")
         if self.reasoning < 0:
@@ -127,8 +129,9 @@ class Template:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
-        """The inverse of `to_dict`. A misspelt field stays the text that the model was trained on."""
-        return cls(**{**stored, **{name: escape(stored[name]) for name in _TEXTS if name in stored}})
+        """The inverse of `to_dict`. A misspelt field stays the text that the model was trained on. Secrets go."""
+        texts = {name: escape(stored[name]) for name in _TEXTS if name in stored}
+        return cls(**{**stored, **texts, "chat_options": without_secrets(stored.get("chat_options", {}))})
 
     def to_dict(self) -> dict[str, Any]:
         """The arguments that make it again, without the keyword-only ones that are unused."""

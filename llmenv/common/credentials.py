@@ -1,5 +1,6 @@
 """Finds secrets in text that would be saved or shown, and decides which servers get the OpenAI key."""
 
+import json
 import os
 import re
 from urllib.parse import urlsplit
@@ -39,8 +40,9 @@ _PATH_KEY = re.compile(
 )
 
 
-def is_secret(name: str, value: str) -> bool:
+def is_secret(name: str, value: object) -> bool:
     """Whether an option holds a secret, by its name, by a name inside its value, or by the look of its value."""
+    value = value if isinstance(value, str) else json.dumps(value, default=str)
     opaque = (
         not name.lower().endswith(("model", "key_env", "file", "path")) and value[:1] != "/" and _RANDOM.search(value)
     )

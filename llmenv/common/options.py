@@ -1,9 +1,8 @@
 """The options after a player's name, as in `stockfish,skill=3,depth=8`."""
 
-import json
 import re
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -42,9 +41,15 @@ def split_options(text: str) -> tuple[str, dict[str, str]]:
     return head.strip(), dict(map(_pair, options))
 
 
-def without_secrets(text: str) -> str:
-    """A player's text with its secret options dropped, and with `{key}` for a secret in its URL or command."""
-    head, *options = _NEXT_OPTION.split(text)
+def without_secrets(given: Any) -> Any:
+    """A player's text, a list of them or options by name, without secret options and with `{key}` for other secrets."""
+    if isinstance(given, list | tuple):
+        return list(map(without_secrets, given))
+    if isinstance(given, Mapping):
+        return {name: value for name, value in given.items() if not is_secret(name, value)}
+    if not isinstance(given, str):
+        return given
+    head, *options = _NEXT_OPTION.split(given)
     return hide_secrets(head) + "".join(option for option in options if not is_secret(*_pair(option)))
 
 
@@ -53,7 +58,7 @@ def refuse_secrets(given: str | Mapping[str, object]) -> None:
     advice = "keep it in an environment variable, which an endpoint takes as key_env=NAME"
     head, *options = _NEXT_OPTION.split(given) if isinstance(given, str) else [""]
     for name, value in map(_pair, options) if isinstance(given, str) else given.items():
-        if is_secret(name, value if isinstance(value, str) else json.dumps(value, default=str)):
+        if is_secret(name, value):
             raise InputError(f"the option {quote(hide_secrets(name))} seems to hold a secret: {advice}")
     if hide_secrets(head) != head:
         raise InputError(f"a player's URL or command takes no key, password or query: {advice}")

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from llmenv.common.credentials import is_secret
 from llmenv.common.errors import InputError
 from llmenv.common.options import without_secrets
 from llmenv.players import needs_consent
@@ -18,19 +19,27 @@ PLAYERS = {
 }
 """The options and recipe keys that name players. Engines are commands even without `uci:`."""
 _ENGINES = ("engine", "reward.engine_player")
+_CHAT_OPTION = "prompt.chat_options."
 _CONNECTION = re.compile(r",\s*(?:concurrency|retries|timeout|key_env)=[^,\"]*")
 
 
 def redacted(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options, with no secret in any player's text."""
-    return {name: _redacted(value) if name in PLAYERS else value for name, value in options.items()}
+    """The options, with no secret in a player's text or among the chat options."""
+    return {
+        name: without_secrets(value) if name in (*PLAYERS, "chat_options") else value
+        for name, value in options.items()
+        if not (name.startswith(_CHAT_OPTION) and is_secret(name.removeprefix(_CHAT_OPTION), value))
+    }
 
 
 def same_setting(name: str, first: object, second: object) -> bool:
     """Whether two values of an option give the same replies. An endpoint's connection and key do not count."""
-    if name not in PLAYERS:
-        return first == second
-    return len({_CONNECTION.sub("", json.dumps(_redacted(each), default=str)) for each in (first, second)}) == 1
+    return without_connection(first) == without_connection(second) if name in PLAYERS else first == second
+
+
+def without_connection(players: object) -> str:
+    """Players' texts as JSON, without the options of an endpoint that change no reply."""
+    return _CONNECTION.sub("", json.dumps(players, default=str))
 
 
 def needing_consent(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,9 +81,3 @@ def resume_hint(command: str, path: Path, options: Mapping[str, Any], *, in_pyth
 
 def _listed(value: object) -> list[Any]:
     return list(value) if isinstance(value, list | tuple | dict) else [value]
-
-
-def _redacted(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_redacted(each) for each in value]
-    return without_secrets(value) if isinstance(value, str) else value

@@ -123,7 +123,7 @@ def read_card(name: str | Path) -> Card:
         saved = json.loads(path.read_text(encoding="utf-8-sig"))
         version, game, style = saved["format_version"], saved["game"], saved["format"]
         if version <= FORMAT_VERSION:
-            return Card(game, Template(**style) if isinstance(style, dict) else style)
+            return Card(game, Template.from_dict(style) if isinstance(style, dict) else style)
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged: {error!r}") from None
     raise InputError(f"{path} has format version {version}, which needs a newer llmenv")

@@ -88,6 +88,8 @@ def _settings(values: Mapping[str, Any], overrides: Mapping[str, Any], source: s
         problem = error.errors()[0]
         key, cause = ".".join(map(str, problem["loc"][:2])), problem["msg"].removeprefix("Value error, ")
         place = "" if key in overrides else f"{source}: "
+        if isinstance(problem.get("ctx", {}).get("error"), InputError):  # The value is a secret.
+            raise InputError(f"{place}{key}: {cause}") from None
         raise InputError(f"{place}{key} = {merged[key]!r}: {cause}" if key in merged else place + cause) from None
 
 

@@ -1,10 +1,11 @@
 """Every setting of a training run. A recipe is these, as TOML; docs/recipes.md explains each."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from llmenv.common.limits import MAX_GAMES, MAX_MOVES, MAX_ROWS
+from llmenv.common.options import refuse_secrets
 
 FORMAT_VERSION = 2
 
@@ -27,6 +28,14 @@ Schedule = Literal["constant", "linear", "cosine"]
 
 class Config(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @field_validator("opponent", "opponents", "teacher", "engine_player", mode="before", check_fields=False)
+    @classmethod
+    def _hold_no_secret(cls, players: Any) -> Any:
+        """A run stores every player's text, even that of one it never opens."""
+        for player in players if isinstance(players, list | tuple) else [players]:
+            refuse_secrets(str(player))
+        return players
 
 
 class ModelConfig(Config):

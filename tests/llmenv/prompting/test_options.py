@@ -1,8 +1,12 @@
+import json
+
 import chess
 import pytest
 
 import llmenv
+from llmenv.cli import main
 from llmenv.games.chess import Chess
+from llmenv.policies.lm.loading import CARD, read_card
 from llmenv.prompting.options import take_style, upgrade_prompt
 
 
@@ -42,3 +46,21 @@ def test_stored_prompts_keep_their_misspellings_and_their_notation():
     assert first_prompt(stored) == "white {postion}" and llmenv.Template.from_dict(stored.to_dict()) == stored
     options = upgrade_prompt({"format": "uci", "template": "{postion} {legal_moves}"})
     assert first_prompt(take_style(Chess(), options, None)).startswith("{postion} Na3 Nc3")
+
+
+def test_a_stored_card_opens_with_its_misspelt_field_and_without_its_secret(tmp_path):
+    style = {"text": "{side} {postion}", "chat": True, "chat_options": {"hf_token": "hunter2", "effort": "low"}}
+    (tmp_path / CARD).write_text(json.dumps({"format_version": 2, "game": "chess", "format": style}))
+    (tmp_path / "config.json").write_text("{}")
+    assert first_prompt(read_card(tmp_path).format) == "white {postion}"
+    assert read_card(tmp_path).format.chat_options == {"effort": "low"}
+
+
+@pytest.mark.parametrize("command", [["serve", "--port=-1"], ["dataset", "greedy", "--limit=1", "--out=a.jsonl"]])
+def test_a_secret_chat_option_is_refused_unseen(command, tmp_path, monkeypatch, capsys):
+    if command[0] == "serve":
+        pytest.importorskip("openenv")
+    monkeypatch.chdir(tmp_path)
+    assert main([*command, "--format=chat", "--chat-option=hf_token=hunter2"]) == 2
+    err = capsys.readouterr().err
+    assert "secret" in err and "hunter2" not in err and not list(tmp_path.iterdir())

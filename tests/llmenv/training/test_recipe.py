@@ -1,10 +1,13 @@
+import json
+
 import pytest
 
-from llmenv import InputError
+from llmenv import InputError, train
 from llmenv.games import Starts
 from llmenv.training.config.recipe import built_in, flatten, load_recipe, parse_override, validate
 from llmenv.training.config.settings import TrainConfig
-from tests.support.runs import ROOT, build
+from tests.support import models
+from tests.support.runs import ROOT, SMALL, build
 
 RECIPE = 'base = "openings"\niterations = 7\n\n[ppo]\nlr = 3e-5  # Süß\n\n[positions]\nfile = "games.pgn"\n'
 
@@ -84,3 +87,35 @@ def test_a_run_stored_in_version_1_keeps_its_mix_its_misspelling_and_its_notatio
 def test_a_recipe_whose_base_is_strong_builds_on_games(tmp_path):
     (tmp_path / "mine.toml").write_text('format_version = 1\nbase = "strong"')
     assert load_recipe(tmp_path / "mine.toml", {}) == load_recipe("games", {})
+
+
+SECRETS = {
+    "env.opponent": "uci:x,token=hunter2",
+    "env.opponents": ["random", "uci:x,token=hunter2"],
+    "evaluation.opponent": "uci:x --token hunter2",
+    "warmup.teacher": "uci:x,token=hunter2",
+    "reward.engine_player": "uci:x,token=hunter2",
+    "prompt.chat_options.hf_token": "hunter2",
+}
+
+
+@pytest.mark.parametrize(("key", "value"), [*SECRETS.items(), ("env.opponents", "uci:x,token=hunter2")])
+def test_a_secret_is_refused_unseen_even_where_it_is_never_used(key, value, tmp_path):
+    settings = SMALL | {"warmup.steps": 0, "prompt.format": "chat", key: value}
+    with pytest.raises(InputError, match=r"secret|takes no key") as caught:
+        train("moves", out=tmp_path / "run", settings=settings)
+    assert "hunter2" not in str(caught.value) and not list(tmp_path.iterdir())
+
+
+def test_a_run_that_stored_secrets_resumes_without_them(tmp_path, capsys):
+    model, run = models.save_model(tmp_path / "model"), tmp_path / "run"
+    settings = SMALL | {"iterations": 1, "warmup.steps": 0, "model.name": model, "prompt.format": "chat"}
+    train("moves", out=run, settings=settings | {"prompt.chat_options.effort": "low"})
+    stored = json.loads((run / "recipe.json").read_text()) | {"format_version": 1}
+    stored["prompt"]["chat_options"]["hf_token"] = "hunter2"
+    stored["reward"]["engine_player"] = "uci:x,token=hunter2"
+    (run / "recipe.json").write_text(json.dumps(stored))
+    train(resume=run, settings={"iterations": 2, "prompt.chat_options.hf_token": "hunter2"})
+    assert json.loads((run / "recipe.json").read_text())["prompt"]["chat_options"] == {"effort": "low"}
+    assert not any(b"hunter2" in path.read_bytes() for path in run.rglob("*") if path.is_file())
+    assert "hunter2" not in str(capsys.readouterr())
