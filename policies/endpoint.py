@@ -100,6 +100,15 @@ class Endpoint:
         dialect = self._dialect
         return None if dialect.length_field in dialect.omitted else self.budget or dialect.max_tokens
 
+    @max_tokens.setter
+    def max_tokens(self, limit: int | None) -> None:
+        """Go on with the limit that an earlier run settled on. A `budget` still comes first."""
+        dialect = self._dialect
+        if limit is None:
+            self._dialect = dialect._replace(omitted=dialect.omitted | {dialect.length_field})
+        else:
+            self._dialect = dialect._replace(max_tokens=limit)
+
     def generate(
         self, prompts: dict[int, Prompt], keys: Tensor, temperature: float, check: Callable[[], None]
     ) -> Iterator[tuple[int, Completion]]:

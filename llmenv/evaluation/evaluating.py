@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable
 from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -60,7 +59,7 @@ def _measure(stored: RunOptions) -> tuple[Evaluation, Run]:
     if (player := options.pop("player", None)) is None:
         raise InputError("name a player, or a folder to resume")
     settings = Settings.of(options)
-    skips = Skips(settings.strict)
+    skips = Skips(settings.strict, check_all=stored.first_version == 1)
     sources = [player, settings.opponent, settings.positions, settings.openings, settings.puzzles]
     check_outputs([settings.save_answers, settings.save_games, settings.report], sources, folder.file(""))
     # The rules stay on the CPU: only models go to the device.
@@ -91,16 +90,17 @@ def _measure(stored: RunOptions) -> tuple[Evaluation, Run]:
         result = Evaluation(
             player=names[0],
             game=no_claims,
-            setup=_setup(pair, engine, settings),
             validity=measure_validity(own, positions, samples, run) if positions else None,
             games=play_match(pair, names, openings, run) if openings and not run.failure else None,
             puzzles=solve_puzzles(own, no_claims, puzzles, run) if puzzles is not None and not run.failure else None,
+            setup=_setup(pair, engine, settings),  # After the measures, which may lower a token limit.
             skipped=skips,
             finished_positions=over,
             usage=accounts[0].usage,
             opponent_usage=accounts[1].usage,
+            stopped=run.stopped,
         )
-    return replace(result, stopped=run.stopped), run
+    return result, run
 
 
 def seat(who: PlayerLike, game: Game, settings: Settings, stack: ExitStack, *, own: bool) -> BasePlayer:

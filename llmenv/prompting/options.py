@@ -62,14 +62,14 @@ def restyle(
     return replace(style, **changes)
 
 
-def upgrade_prompt(stored: Mapping[str, Any]) -> dict[str, Any]:
+def upgrade_prompt(stored: Mapping[str, Any], usual: object = None) -> dict[str, Any]:
     """Options from a version 1 folder or recipe, rewritten to give the prompts and answers that they gave then."""
     texts = {
         name: escape(text)
         for name in ("template", "system", "follow_up", "feedback")
         if isinstance(text := stored.get(name), str)
     }
-    in_san = stored.get("template") and stored.get("format") in ("uci", "squares", "pieces")
+    in_san = stored.get("template") and (stored.get("format") or usual) in ("uci", "squares", "pieces")
     return {**stored, **texts, **({"format": "fen"} if in_san else {})}
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from llmenv.common.errors import InputError
 from llmenv.games.player import BasePlayer
 from llmenv.policies.remote import EndpointPlayer
+from llmenv.prompting.options import upgrade_prompt
 from llmenv.runs import fingerprints
 from llmenv.runs.folder import RunFolder, say
 from llmenv.runs.journal import Journal
@@ -36,29 +37,37 @@ class RunOptions:
         self.command = command
         self.folder = folder
         self._directory = Path.cwd()
+        self.first_version = folder.stored.get("first_version", folder.stored.get("format_version", FORMAT_VERSION))
+        """The format version that the run was started in. It decides the prompts, the samples and the seeds."""
         self._as_named = self._resumed(given) if folder.resumed else given
         self.values = {
             name: self._located(value) if name in (*_INPUTS, "player", "players", "opponent") else value
             for name, value in self._as_named.items()
         }
+        if self.first_version == 1:
+            self.values = upgrade_prompt(self.values, _trained_format(self.values.get("player")))
         if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
             folder.enter_context(handling(terminate, signal.SIGTERM))
 
     def start(self, seats: Seats, max_cost: float | None) -> Journal:
         """Take the folder, store the options and open the journal. Without a folder, only an endpoint gets one."""
         folder = self.folder
-        paid = any(isinstance(player, EndpointPlayer) for _, player in seats.values())
-        if not (folder.named or paid):
+        endpoints = {seat: player.endpoint for seat, (_, player) in seats.items() if isinstance(player, EndpointPlayer)}
+        if not (folder.named or endpoints):
             return Journal(None, max_cost)
+        setups = _stored_setups(folder.path, seats) if folder.resumed else {}
+        for seat, endpoint in endpoints.items():
+            endpoint.max_tokens = setups.get(seat, {}).get("max_tokens", endpoint.max_tokens)
         options = redacted(_as_json(self._as_named))
-        stored = {"format_version": FORMAT_VERSION, "command": self.command, "directory": str(self._directory)}
-        found = self._fingerprints(seats)
+        stored = {"format_version": FORMAT_VERSION, "first_version": self.first_version, "command": self.command}
+        stored |= {"directory": str(self._directory), "options": options}
+        stored["fingerprints"] = self._fingerprints(seats, setups)
         folder.take(self.command)
-        folder.write({OPTIONS_FILE: stored | {"options": options, "fingerprints": found}})
+        folder.write({OPTIONS_FILE: stored})
         journal = folder.enter_context(closing(Journal(folder.file("journal.jsonl"), max_cost)))
         again = needing_consent(options) | {name: options[name] for name in _OUTPUTS if options.get(name)}
         folder.resume_hint = resume_hint(self.command, folder.path, again, in_python=_IN_PYTHON in str(options))
-        if paid:
+        if endpoints:
             say(f"every reply is kept in {folder.path}; after a stop, {folder.resume_hint}")
         return journal
 
@@ -74,7 +83,7 @@ class RunOptions:
             raise InputError(f"{path} has format version {saved['format_version']}, which needs a newer llmenv")
         if command != self.command:
             raise InputError(f"{path} holds another kind of run: use llmenv {command} --resume")
-        for name, value in _as_json(given).items():
+        for name, value in redacted(_as_json(given)).items():
             if name not in _ADJUSTABLE and not same_setting(name, value, stored.get(name)):
                 was = repr(stored[name]) if name in stored else "at its default"
                 raise InputError(f"{name} is {was} in {path}, and cannot change on resuming")
@@ -86,15 +95,16 @@ class RunOptions:
                 say(f"--{name.replace('_', '-')} was not named again, so that output is only written in {path}")
         return stored | redacted(given)
 
-    def _fingerprints(self, seats: Seats) -> dict[str, str | None]:
+    def _fingerprints(self, seats: Seats, setups: Mapping[str, Any]) -> dict[str, str | None]:
         """Those of the players and the input files. Refuses any that differ from the stored ones."""
         path = self.folder.path
         found = {seat: fingerprints.of_player(*each) for seat, each in seats.items()}
         for name in _INPUTS:
             if isinstance(file := self.values.get(name), str | os.PathLike) and os.path.isfile(file):  # noqa: PTH113
                 found[name] = fingerprints.of_files([Path(file)])
-        if (before := self.folder.stored.get("fingerprints", found)) is None:
-            before = found | _version_1_fingerprints(path, seats)
+        if (before := self.folder.stored.get("fingerprints", found)) is None:  # Version 1 stored none.
+            _check_file_times(path / OPTIONS_FILE, seats)
+            before = found | {seat: setup["model"] for seat, setup in setups.items() if "model" in setup}
         for name in sorted(found.keys() | before.keys()):
             if found.get(name) != before.get(name):
                 what = f"the {name} file" if name in _INPUTS else f"the model of the {name}"
@@ -110,18 +120,28 @@ class RunOptions:
         return self._directory / value if os.path.exists(self._directory / value) else value  # noqa: PTH110
 
 
-def _version_1_fingerprints(path: Path, seats: Seats) -> dict[str, str | None]:
-    """Version 1 stored none. Its result names the served models, and file times show weights that were replaced."""
-    index = path / OPTIONS_FILE
+def _check_file_times(index: Path, seats: Seats) -> None:
     for given, _ in seats.values():
         for file in fingerprints.model_files(given):
             if file.stat().st_mtime > index.stat().st_mtime:
                 raise InputError(f"{file} is newer than the run: start a new one, or touch {index} if it is a copy")
-    with suppress(OSError, ValueError, KeyError, AttributeError):
+
+
+def _stored_setups(path: Path, seats: Seats) -> dict[str, Any]:
+    """Each player's set-up in the folder's last result, if it has one."""
+    with suppress(OSError, ValueError, KeyError, AttributeError, TypeError):
         setup = json.loads((path / "result.json").read_text(encoding="utf-8"))["setup"]
-        setups = setup["players"].values() if "players" in setup else [setup]
-        return {seat: each["model"] for seat, each in zip(seats, setups, strict=False) if "model" in each}
+        setups = setup["players"].values() if "players" in setup else [setup, setup.get("opponent", {})]
+        return {seat: {**each} for seat, each in zip(seats, setups, strict=False)}
     return {}
+
+
+def _trained_format(player: object) -> object:
+    if not (isinstance(player, str | Path) and fingerprints.model_files(player)):
+        return None
+    from llmenv.policies.lm.loading import read_card
+
+    return read_card(player).format
 
 
 def _as_json(options: Mapping[str, Any]) -> dict[str, Any]:

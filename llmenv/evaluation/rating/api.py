@@ -106,7 +106,7 @@ def _play(stored: RunOptions) -> tuple[Ratings, Run]:
 
         run = Run(settings, folder, settings.batch or 0)
         file = LineWriter(settings.save_games, folder.file("games.pgn"))
-        tournament = Tournament(game, [*LADDER, *levels], seated, settings, file)
+        tournament = Tournament(game, [*LADDER, *levels], seated, settings, file, stored.first_version)
         with run.guarded(), closing(file):
             tournament.play(names, reach=len(LADDER) if anchor else 0)
         setups = {name: seats[name].setup() for name in names}

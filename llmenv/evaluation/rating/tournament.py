@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from statistics import fmean
+from zlib import crc32
 
 from llmenv.common.files.skips import Skips
 from llmenv.common.files.writing import LineWriter
@@ -26,21 +27,25 @@ LADDER = (
 _PLACEMENT_GAMES = 8
 
 
+@dataclass
 class Tournament:
-    """`seat` gives the player of each name. `settings.games` is the number for each main pairing."""
+    """`seat` gives the player of each name. `settings.games` is the number for each main pairing.
 
-    def __init__(
-        self, game: Game, ladder: Sequence[str], seat: Callable[[str], BasePlayer], settings: Settings, file: LineWriter
-    ) -> None:
-        self.game = game
-        self.ladder = ladder
-        self.seat = seat
-        self.settings = settings
-        self.file = file
-        self.games: dict[tuple[str, str], list[PlayedGame]] = defaultdict(list)
-        """By pairing, from its first player's side."""
-        self._due: dict[tuple[str, str], int] = {}
-        self._matches = 0
+    A pairing's games do not depend on which others were played, so a resumed run that takes another way up the ladder
+    still finds their replies in the journal. A folder of `version` 1 seeded its matches by their order instead.
+    """
+
+    game: Game
+    ladder: Sequence[str]
+    seat: Callable[[str], BasePlayer]
+    settings: Settings
+    file: LineWriter
+    version: int
+    games: dict[tuple[str, str], list[PlayedGame]] = field(default_factory=lambda: defaultdict(list))
+    """By pairing, from its first player's side."""
+    _due: dict[tuple[str, str], int] = field(default_factory=dict)
+    _everyone: Sequence[str] = ()
+    _matches: int = 0
 
     def matches(self) -> dict[tuple[str, str], Match]:
         """Each pairing that was begun, from its first player's side."""
@@ -49,14 +54,18 @@ class Tournament:
 
     def play(self, names: Sequence[str], reach: int = 0) -> None:
         """Play all games. The ladder is linked up as far as the players get, and at least to rung `reach`."""
+        self._everyone = [*self.ladder, *names]
         for name in names:
             place = self.ladder.index(name) if name in self.ladder else self._climb(name)
             self._link(min(place + 1, len(self.ladder) - 1))  # First, so that a run that is stopped can rate it.
             for rung in self.ladder[max(0, place - 1) : place + 2]:
+                if self.version > 1:  # The same first games, whether or not the climb came this far.
+                    self._meet(name, rung, min(_PLACEMENT_GAMES, self.settings.games))
                 self._meet(name, rung, self.settings.games)
         self._link(reach)
         for pairing in pairwise(sorted(names, key=self._standing)):
-            self._meet(*pairing, self.settings.games)
+            first, second = sorted(pairing, key=names.index) if self.version > 1 else pairing
+            self._meet(first, second, self.settings.games)
 
     def _climb(self, name: str) -> int:
         """The first rung that the player does not beat in a few games."""
@@ -94,7 +103,9 @@ class Tournament:
             return
         self._matches += 1
         self._due[pairing] = total
-        settings = replace(self.settings, games=total - done, seed=self.settings.seed * 100_003 + self._matches)
+        places = [self._everyone.index(name) for name in pairing]  # A name can change on resuming.
+        number = crc32(f"{places} {done}".encode()) if self.version > 1 else self._matches
+        settings = replace(self.settings, games=total - done, seed=self.settings.seed * 100_003 + number)
         players = (self.seat(pairing[0]), self.seat(pairing[1]))
         batch = settings.batch or min(player.batch for player in players)
         openings = find_openings(self.game, settings, Skips())
