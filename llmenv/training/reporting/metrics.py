@@ -33,6 +33,7 @@ def summarise(trajectory: Trajectory, word_of_move: Tensor, world: World) -> dic
             "legal_rate": legal,
             "reward": trajectory.reward * valid - terms.get("reward/variety", 0),
             **terms,
+            **({} if trajectory.forced is None else {"forced": trajectory.forced & counts["attempts"]}),
         },
         "legal_moves": {"variety": trajectory.move_nll * legal / math.log(2), "choices": trajectory.choices * legal},
         "tokens": {"entropy": -trajectory.log_prob * valid},

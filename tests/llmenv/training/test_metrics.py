@@ -1,8 +1,11 @@
 import math
+from functools import partial
 
 import pytest
 import torch
 
+from llmenv import Template
+from llmenv.games.chess.formats import FORMATS
 from llmenv.policies.lm.sampling import Sampling
 from tests.support import models
 from tests.support.runs import build
@@ -36,3 +39,21 @@ def test_idle_steps_count_neither_as_tokens_nor_in_the_means(compile, monkeypatc
     assert metrics["tokens"] == taken.sum() < taken.numel() and metrics["legal_moves"] == 8 * 3
     assert metrics["entropy"] == pytest.approx(-float(trajectory.log_prob[taken].mean()))
     assert metrics["policy_loss"] == pytest.approx(-float(trajectory.advantage[taken].mean()), abs=1e-4)
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_forced_is_the_share_of_attempts_whose_answer_was_started_for_the_model(tmp_path, monkeypatch, force):
+    """A quarter of the rows answer at once. The others think past the budget, and then write a move."""
+    encode = partial(models.tokenizer().encode, add_special_tokens=False)
+    quick, slow = encode("Hm, ok.<e4>".ljust(20)), encode("Hm, hm..e4>".ljust(20))
+    tokens = iter(zip(quick, slow, strict=True))
+
+    def sample(self, features, inverse, *_):
+        return torch.where(torch.arange(len(inverse)) < 2, *next(tokens)), torch.zeros(inverse.shape)
+
+    monkeypatch.setattr(Sampling, "sample", sample)
+    settings = {"model.name": models.save_model(tmp_path), "env.legal_only": False, "ppo.legality": 0.0}
+    settings |= {"prompt.format": "thinking", "positions.plies": [0, 0], "warmup.steps": 0}
+    monkeypatch.setitem(FORMATS, "thinking", Template("{position}", "<{move}>", reasoning=8, force_answer=force))
+    metrics = build(**settings).iterate(0)
+    assert (metrics.get("forced"), metrics["legal_rate"]) == ((0.75, 1) if force else (None, 0.25))
