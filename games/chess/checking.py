@@ -92,7 +92,7 @@ class CheckResult:
             "reasons": self.reasons,
             **{cause.replace(" ", "_"): count for cause, count in self.unanswered.items()},
             "failed_requests": self.failed_requests,
-            "skipped": {"count": self.skipped.count, "first": [s._asdict() for s in self.skipped.first]},
+            "skipped": self.skipped.to_dict(),
             "rows": [row.to_dict() for row in self.rows],
         }
 

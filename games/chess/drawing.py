@@ -1,12 +1,12 @@
 """Chess positions as pictures."""
 
-from base64 import b64encode
 from html import escape
 from typing import Any
 
 import chess
 import chess.svg
 
+from llmenv.common.quoting import svg_url
 from llmenv.games.chess.fen import parse_fen
 from llmenv.games.chess.spelling import Spelled, parse_spelling
 
@@ -41,18 +41,14 @@ def placement(fen: str) -> dict[str, Any]:
 
 def piece_images() -> dict[str, str]:
     """A data URL for each piece's letter."""
-    return {symbol: _data_url(chess.svg.piece(chess.Piece.from_symbol(symbol))) for symbol in "PNBRQKpnbrqk"}
+    return {symbol: svg_url(chess.svg.piece(chess.Piece.from_symbol(symbol)).encode()) for symbol in "PNBRQKpnbrqk"}
 
 
 def _image(board: chess.Board, size: int, **options: Any) -> str:
     svg = chess.svg.board(board, check=_checked(board), size=size, **options)
     # Jupyter strips inline SVG from notebooks that are not trusted, but keeps images.
-    return f'<img src="{_data_url(svg)}" alt="{escape(board.fen())}" width="{size}" style="max-width:none">'
+    return f'<img src="{svg_url(svg.encode())}" alt="{escape(board.fen())}" width="{size}" style="max-width:none">'
 
 
 def _checked(board: chess.Board) -> chess.Square | None:
     return board.king(board.turn) if board.is_check() else None
-
-
-def _data_url(svg: str) -> str:
-    return f"data:image/svg+xml;base64,{b64encode(svg.encode()).decode()}"

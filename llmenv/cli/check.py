@@ -46,11 +46,10 @@ def _markers(template: str) -> tuple[str, str]:
 
 
 def _print(result: "CheckResult", show: int) -> None:
-    from rich import box
     from rich.console import Console
-    from rich.table import Column, Table
 
     from llmenv.common.quoting import printable, quote
+    from llmenv.common.result_table import ResultTable
     from llmenv.common.statistics import Rate
 
     console = Console(markup=False, emoji=False, highlight=False)
@@ -67,20 +66,17 @@ def _print(result: "CheckResult", show: int) -> None:
         elif count:
             rates[f"  {reason}"] = Rate(count, total)
     rates |= {f"  {cause}": Rate(count, total) for cause, count in result.unanswered.items() if count}
-    numbers = (Column(name, justify="right") for name in ("Answers", "Share", "95% interval"))
-    summary = Table("Verdict", *numbers, box=box.SIMPLE_HEAD)
-    for name, rate in rates.items():
-        low, high = rate.interval
-        summary.add_row(name, f"{rate.successes:,}", f"{rate.value or 0:.1%}", f"{low:.1%}–{high:.1%}")
+    rows = [
+        [name, f"{rate.successes:,}", f"{rate.value or 0:.1%}", "{:.1%}–{:.1%}".format(*rate.interval)]
+        for name, rate in rates.items()
+    ]
     if total:
-        console.print(summary)
+        console.print("", ResultTable(["Verdict", "Answers", "Share", "95% interval"], rows), "")
 
     failed = [row for row in result.rows if row.verdict.reason]
     if failed and show:
-        failures = Table(Column("Line", justify="right"), "Move", "Why it fails", box=box.SIMPLE_HEAD)
-        for row in failed[:show]:
-            failures.add_row(str(row.line), printable(row.verdict.text[:20]), row.verdict.explanation)
-        console.print(failures)
+        rows = [[str(row.line), printable(row.verdict.text[:20]), row.verdict.explanation] for row in failed[:show]]
+        console.print(ResultTable(["Line", "Move", "Why it fails"], rows, left=(1, 2)), "")
         if len(failed) > show:
             console.print(f"{len(failed) - show:,} more failed: see them with --show N or --json.")
     if result.failed_requests:

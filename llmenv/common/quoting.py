@@ -1,4 +1,6 @@
-"""Showing outside text in a message."""
+"""Makes text and images safe to embed in a message or a page."""
+
+from base64 import b64encode
 
 
 def printable(text: str) -> str:
@@ -9,3 +11,7 @@ def printable(text: str) -> str:
 def quote(text: str, width: int = 40) -> str:
     """The start of the text, printable and in quotes."""
     return f"'{printable(text[:width])}{'…' if len(text) > width else ''}'"
+
+
+def svg_url(svg: bytes) -> str:
+    return f"data:image/svg+xml;base64,{b64encode(svg).decode()}"

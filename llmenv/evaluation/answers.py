@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from llmenv.evaluation.tally import count_replies
 from llmenv.games import noise
 from llmenv.games.games import Games
 from llmenv.games.player import BasePlayer, Reply
@@ -40,8 +41,10 @@ class Answer(NamedTuple):
     """Why the request failed, so that there is no answer."""
     unanswered: str | None = None
     """`cut off` or `refused`, if the reply holds no answer for that cause. That is then its `reason`."""
-    retries_unanswered: tuple[str, ...] = ()
-    """The same, for each such retry."""
+    forced: bool = False
+    """Whether the reasoning budget ran out, and the answer was started for the model."""
+    retries: tuple[str, ...] = ()
+    """The elements of the `Tally` of its retries."""
     settled: bool = True
     """Whether its retries have come to an end."""
     retry_failed: bool = False
@@ -49,9 +52,9 @@ class Answer(NamedTuple):
 
     def to_dict(self) -> dict[str, Any]:
         if self.error:
-            return {"fen": self.position, "answer": None, "error": self.error}
-        verdict = {"accepted": self.move is not None, "move": self.move, "reason": self.reason}
-        return {"fen": self.position, "answer": self.answer, "reply": self.reply, **verdict}
+            return {"number": self.number, "fen": self.position, "answer": None, "error": self.error}
+        verdict = {"accepted": self.move is not None, "move": self.move, "reason": self.reason, "forced": self.forced}
+        return {"number": self.number, "fen": self.position, "answer": self.answer, "reply": self.reply, **verdict}
 
 
 def distinct_samples(player: BasePlayer, samples: int) -> int:
@@ -78,6 +81,7 @@ def collect_answers(
         answer = Answer(number, positions[number], plies[number], first.text, "" if first.unanswered else first.answer)
         if first.error:
             return answer._replace(error=first.error)
+        answer = answer._replace(forced=first.forced)
         if reviewed:
             found = review(answer.position, answer.answer, player.notation, bool(first.move))
             answer = answer._replace(**found._replace(move=None)._asdict())
@@ -97,8 +101,8 @@ def collect_answers(
         seen: dict[int, tuple[Answer, int]] = {}
         for row, reply in player.replies(games, games.live, keys[rows]):
             answer, tries = seen.get(row) or (describe(numbers[row] // samples, reply), 0)
-            if tries and reply.unanswered:
-                answer = answer._replace(retries_unanswered=(*answer.retries_unanswered, reply.unanswered))
+            if tries:
+                answer = answer._replace(retries=(*answer.retries, *count_replies([reply]).elements()))
             seen[row] = (answer, tries + 1)
             progress: dict[str, Any] = {
                 "attempts": tries + 1 if reply.move else None,

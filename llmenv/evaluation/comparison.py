@@ -1,19 +1,19 @@
-"""Results side by side."""
+"""Compares results side by side."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 from llmenv.common.errors import InputError
 from llmenv.common.quoting import printable
+from llmenv.common.result_table import ResultTable
 from llmenv.common.statistics import difference
-from llmenv.evaluation import page, terminal
+from llmenv.evaluation.page import Report, render
 from llmenv.evaluation.summary import Measure
 
 
 @runtime_checkable
 class Comparable(Protocol):
-    """What `evaluate` or `train` returns."""
+    """A result of `evaluate` or `train`."""
 
     @property
     def player(self) -> str: ...
@@ -22,13 +22,13 @@ class Comparable(Protocol):
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison:
+class Comparison(Report):
     """Results side by side. With two, the last column is the second minus the first."""
 
     results: dict[str, Comparable]
 
     def table(self) -> tuple[list[str], list[tuple[str, list[Measure | None]]]]:
-        """The headings of the columns, and each measure's label with its row in each column."""
+        """The column headings, and for each label its measure in every column, or None where a result lacks it."""
         columns = [{row.label: row for row in result.measures()} for result in self.results.values()]
         headings = [printable(name) for name in self.results]
         if len(columns) == 2:
@@ -38,11 +38,13 @@ class Comparison:
         labels = dict.fromkeys(label for column in columns for label in column)
         return headings, [(label, [column.get(label) for column in columns]) for label in labels]
 
-    def __repr__(self) -> str:
-        return terminal.as_text(terminal.comparison_table(*self.table()))
+    def __rich__(self) -> ResultTable:
+        headings, measures = self.table()
+        rows = [[label, *((each.value, each.uncertainty) if each else "" for each in row)] for label, row in measures]
+        return ResultTable(["Measure, with its 95% interval", *headings], rows)
 
-    def _repr_html_(self) -> str:
-        return page.render_comparison(*self.table())
+    def _page(self, whole: bool) -> str:
+        return render("comparison.html", whole=whole, title="Comparison", table=self.__rich__())
 
 
 def compare(*results: Comparable, **named: Comparable) -> Comparison:
@@ -51,13 +53,10 @@ def compare(*results: Comparable, **named: Comparable) -> Comparison:
         raise InputError("compare needs two or more results of evaluate or train")
     columns: dict[str, Comparable] = {}
     for result in results:
-        columns[_unused(result.player, columns | named)] = result
+        taken = columns | named
+        columns[f"{result.player} ({len(taken) + 1})" if result.player in taken else result.player] = result
     return Comparison(columns | named)
 
 
 def _change(new: Measure, old: Measure) -> Measure:
     return Measure(new.label, difference(new.statistic, old.statistic), "+z" + new.spec.removeprefix("+z"))
-
-
-def _unused(name: str, taken: Mapping[str, object]) -> str:
-    return name if name not in taken else f"{name} ({len(taken) + 1})"

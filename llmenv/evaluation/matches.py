@@ -1,11 +1,11 @@
 """Whole games against an opponent."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from llmenv.common.statistics import Estimate, Rate, elo, mean, mean_bounds
 from llmenv.evaluation.progress import progress_bar
 from llmenv.evaluation.run import Run
 from llmenv.evaluation.settings import Settings
+from llmenv.evaluation.tally import Tally, count_replies, tally_json
 from llmenv.games import noise
 from llmenv.games.game import NO_MOVE
 from llmenv.games.games import Games
@@ -31,26 +32,6 @@ _POINTS = {"wins": 1.0, "forfeit_wins": 1.0, "draws": 0.5, "losses": 0.0, "forfe
 DECISIVE_LEAD = 5
 """In pawns. For a rating, a truncated game is won with this lead, and otherwise drawn."""
 _ABORTED, _STOPPED = "failed request", "stopped"
-
-
-class Tally(NamedTuple):
-    """Counts of one player's replies that gave no move, retries included."""
-
-    cut_off: int = 0
-    refused: int = 0
-    read_strictly: int = 0
-    """Rejected replies from the journal of a version that took only the format's own spelling."""
-
-    @classmethod
-    def of(cls, replies: Iterable[Reply]) -> "Tally":
-        failed = [each for each in replies if not (each.played or each.error)]
-        causes = [each.unanswered for each in failed]
-        strict = sum(each.lenient is None and not each.unanswered for each in failed if each.text)
-        return cls(causes.count("cut off"), causes.count("refused"), strict)
-
-    @classmethod
-    def total(cls, tallies: Iterable["Tally"]) -> "Tally":
-        return cls(*map(sum, zip(*tallies, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -70,7 +51,7 @@ class PlayedGame:
     material: float
     rewards: dict[str, float]
     """The sum of each reward term over the player's moves."""
-    tallies: tuple[Tally, Tally]
+    tallies: list[Tally]
     """The player's and the opponent's."""
     unanswered: Reply | None
     """The last reply, if a side forfeited because every try at its move was cut off or refused."""
@@ -107,11 +88,11 @@ class Match:
     played: list[PlayedGame] = field(repr=False)
     opponent: str
     max_moves: int
-    missing: int = 0
+    missing: int
     """Games that were due, but that a failed request or a stop left without an end. They give the measures bounds."""
-    aborted: int = 0
+    aborted: int
     """Those among them that a failed request stopped."""
-    tallies: tuple[Tally, ...] = (Tally(), Tally())
+    tallies: list[Tally]
     """The player's and the opponent's, in unfinished games too."""
     centipawn_loss: Estimate | None = None
 
@@ -119,7 +100,7 @@ class Match:
     def of(cls, games: Sequence[PlayedGame], due: int, opponent: str, max_moves: int) -> "Match":
         played = sorted((game for game in games if game.counts), key=lambda game: game.number)
         aborted = sum(game.ending == _ABORTED for game in games)
-        tallies = tuple(Tally.total(game.tallies[seat] for game in games) for seat in (0, 1))
+        tallies = [sum((game.tallies[seat] for game in games), Tally()) for seat in (0, 1)]
         return cls(played, opponent, max_moves, due - len(played), aborted, tallies)
 
     @property
@@ -181,8 +162,7 @@ class Match:
     def counts(self) -> dict[str, int]:
         """Of the games and the replies that went wrong, by their names in JSON."""
         games = {"missing": self.missing, "aborted": self.aborted, "unanswered": self.unanswered}
-        own, other = (tally._asdict() for tally in self.tallies)
-        return games | own | {f"opponent_{name}": count for name, count in other.items()}
+        return games | tally_json(self.tallies[0]) | tally_json(self.tallies[1], "opponent_")
 
     def to_dict(self) -> dict[str, Any]:
         sides = sorted({game.side for game in self.played})
@@ -245,7 +225,7 @@ def play_games(
         games = Games.at(openings.take(pairs % len(openings)), keys[numbers], capacity=2 * settings.max_moves + 2)
         if settings.color == "alternate":
             games.side = numbers % 2
-        yield from _Batch(games, names, numbers, pairs, settings, rated).play(players)
+        yield from _Batch(games, names, numbers.tolist(), pairs.tolist(), settings, rated).play(players)
 
 
 def _adjudicate(lead: float) -> int:
@@ -256,23 +236,23 @@ def _own_moves(game: PlayedGame) -> list[Record]:
     return [Record(game.record.start, game.record.moves[: ply + 1]) for ply in game.own]
 
 
+@dataclass
 class _Batch:
-    """Games that are played at once."""
+    """Games that are played at once. `numbers` and `pairs` give each row's game and opening."""
 
-    def __init__(
-        self, games: Games, names: tuple[str, str], numbers: Tensor, pairs: Tensor, settings: Settings, rated: bool
-    ) -> None:
-        self.rated = rated
-        self.games = games
-        self.names = names
-        self.numbers = numbers.tolist()
-        self.pairs = pairs.tolist()
-        self.settings = settings
-        self.rewards = {name: torch.zeros(len(games)) for name in settings.terms}
+    games: Games
+    names: tuple[str, str]
+    numbers: list[int]
+    pairs: list[int]
+    settings: Settings
+    rated: bool
+
+    def __post_init__(self) -> None:
+        self.rewards = {name: torch.zeros(len(self.games)) for name in self.settings.terms}
         self._aborted: set[int] = set()
         self._unanswered: dict[int, Reply] = {}
         self._tallies = [[Tally(), Tally()] for _ in self.numbers]
-        self._reported = torch.zeros_like(games.live)
+        self._reported = torch.zeros_like(self.games.live)
 
     def play(self, players: tuple[BasePlayer, BasePlayer]) -> Iterator[PlayedGame]:
         games = self.games
@@ -288,7 +268,7 @@ class _Batch:
     def _choose(self, seat: int, player: BasePlayer, games: Games, mask: Tensor) -> Tensor:
         moves, tried = player.choose(games, mask)
         for row, replies in tried.items():
-            self._tallies[row][seat] = Tally.total([self._tallies[row][seat], Tally.of(replies)])
+            self._tallies[row][seat] += count_replies(replies)
             if replies[-1].error:
                 self._aborted.add(row)
             elif all(each.unanswered for each in replies):
@@ -327,7 +307,7 @@ class _Batch:
                 ending=ending,
                 material=sign * material[row],
                 rewards={name: float(sums[row]) for name, sums in self.rewards.items()},
-                tallies=(self._tallies[row][0], self._tallies[row][1]),
+                tallies=self._tallies[row],
                 unanswered=self._unanswered.get(row),
                 export=partial(rules.export, record, _adjudicate(material[row]) if adjudicated else result, tags),
             )

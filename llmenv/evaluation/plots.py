@@ -1,11 +1,11 @@
 """Rates and ratings as charts, with their intervals."""
 
-from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from io import BytesIO
 from os.path import commonprefix
 from typing import Any
 
+from llmenv.common.quoting import svg_url
 from llmenv.common.statistics import Estimate
 from llmenv.evaluation.summary import Measure
 
@@ -45,7 +45,7 @@ def bar_chart(rows: Sequence[Measure], color: str) -> str:
             each.spines[:].set_visible(False)
         image = BytesIO()
         figure.savefig(image, format="svg", metadata={"Date": None}, facecolor="white")
-    return f"data:image/svg+xml;base64,{b64encode(image.getvalue()).decode()}"
+    return svg_url(image.getvalue())
 
 
 def rating_chart(players: Mapping[str, Estimate], rungs: Mapping[str, float], kind: str) -> bytes:

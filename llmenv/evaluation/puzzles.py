@@ -12,9 +12,9 @@ import torch
 
 from llmenv.common.files.writing import LineWriter
 from llmenv.common.statistics import Rate
-from llmenv.evaluation.matches import Tally
 from llmenv.evaluation.progress import progress_bar
 from llmenv.evaluation.run import Run
+from llmenv.evaluation.tally import Tally, count_replies, tally_json
 from llmenv.games import noise
 from llmenv.games.game import Game
 from llmenv.games.games import Games
@@ -41,11 +41,6 @@ class Puzzles:
     missing: int = 0
     """Those, and the ones that a stop left without an end. They give the rates bounds."""
     tally: Tally = field(default_factory=Tally)
-
-    @property
-    def unanswered(self) -> int:
-        """Puzzles that failed by a reply that was cut off or refused."""
-        return self.tally.cut_off + self.tally.refused
 
     @property
     def solved(self) -> int:
@@ -77,8 +72,8 @@ class Puzzles:
             "illegal": self.share("illegal").to_dict(),
             "failed_requests": self.failed_requests,
             "missing": self.missing,
-            "unanswered": self.unanswered,
-            **self.tally._asdict(),
+            "unanswered": self.tally["cut_off"] + self.tally["refused"],
+            **tally_json(self.tally),
             "by_rating": {band: rate.to_dict() for band, rate in self.by_rating.items()},
             "by_theme": {theme: rate.to_dict() for theme, rate in self.by_theme.items()},
         }
@@ -100,7 +95,7 @@ def solve_puzzles(player: BasePlayer, game: Game, puzzles: Sequence[Puzzle], run
     ):
         for number, outcome, reply in _attempt(player, game, puzzles, run.batch, run.settings.seed):
             outcomes[number] = outcome
-            tally = Tally.total([tally, Tally.of([reply])])
+            tally += count_replies([reply])
             position = puzzles[number].position._asdict()
             file.write(json.dumps({"number": number, **position, "rating": puzzles[number].rating, "outcome": outcome}))
             bar.advance()

@@ -1,11 +1,12 @@
-"""The measures as labelled rows, for the terminal, the page and comparisons alike."""
+"""Labels and formats an evaluation's statistics, for the terminal, the report and comparisons."""
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from llmenv.common.quoting import printable
+from llmenv.common.result_table import ResultTable
 from llmenv.common.statistics import Estimate, Rate
-from llmenv.evaluation.matches import Match, Tally
+from llmenv.evaluation.matches import Match
 from llmenv.evaluation.puzzles import Puzzles
 from llmenv.evaluation.validity import Validity
 
@@ -18,13 +19,16 @@ _OUTCOMES = {
     "truncated": "Truncated",
 }
 _MOST_THEMES = 12
+_HEADINGS = ("Measure", "Value", "95% interval", "n")
 
 
 class Measure(NamedTuple):
+    """A statistic with its label. The properties give its numbers as text."""
+
     label: str
     statistic: Rate | Estimate
     spec: str = ".1%"
-    """How its numbers are formatted."""
+    """The format specification of its numbers."""
     headline: bool = False
 
     @property
@@ -52,22 +56,34 @@ class Measure(NamedTuple):
 
 
 class Section(NamedTuple):
+    """One part of an evaluation: validity, games or puzzles."""
+
     title: str
+    about: str
     measures: list[Measure]
-    about: str = ""
-    """What was measured. A section without it is a breakdown of the one before, and can be plotted."""
+    breakdowns: dict[str, list[Measure]]
+    """Rates by group, such as by ply, under their titles. The report plots them."""
+
+    def table(self) -> ResultTable:
+        return ResultTable(
+            _HEADINGS, [[each.label, (each.value, ""), each.interval, each.total] for each in self.measures]
+        )
 
 
-class Summary(NamedTuple):
-    """All that the terminal and the page show of an evaluation."""
+def terminal_table(sections: Iterable[Section]) -> ResultTable:
+    """All sections and their breakdowns in one table, with the titles and the headline measures in bold."""
+    rows: list[list[str]] = []
+    bold = set()
+    for section in sections:
+        for title, measures in {f"{section.title}: {section.about}": section.measures, **section.breakdowns}.items():
+            if measures:
+                rows += [[], [title]] if rows else [[title]]
+                bold |= {len(rows) - 1, *(number for number, each in enumerate(measures, len(rows)) if each.headline)}
+                rows += [[f"  {each.label}", each.value, each.interval, each.total] for each in measures]
+    return ResultTable(_HEADINGS, rows, bold=bold)
 
-    player: str
-    caption: str
-    sections: list[Section]
-    notes: list[str]
 
-
-def validity_sections(validity: Validity) -> list[Section]:
+def validity_section(validity: Validity) -> Section:
     legal, samples = validity.moves.total(), validity.samples
     rows = [
         Measure("Legal at first try", validity.first_try, headline=True),
@@ -82,14 +98,16 @@ def validity_sections(validity: Validity) -> list[Section]:
         *(Measure(printable(f"Reward {name}, a legal try"), each, ".3f") for name, each in validity.rewards.items()),
     ]
     about = f"{_count(validity.positions, 'position')} × {_count(samples, 'sample')}"
-    sections = [Section("Validity", [row for row in rows if isinstance(row, Measure)], about)]
-    if validity.reasons:  # With no failure, every breakdown would say 100%.
-        sections += _breakdown("Why first tries fail", validity.reasons)
-        sections += _breakdown("Legal by ply", validity.by_ply) + _breakdown("Legal by piece", validity.by_piece)
-    return sections
+    rates = {
+        "Why first tries fail": validity.reasons,
+        "Legal by ply": validity.by_ply,
+        "Legal by piece": validity.by_piece,
+    }
+    # With no failure, every breakdown would say 100%.
+    return _section("Validity", about, rows, rates if validity.reasons else {})
 
 
-def match_sections(match: Match, material: bool) -> list[Section]:
+def match_section(match: Match, material: bool) -> Section:
     rows = [
         *(Measure(_OUTCOMES[outcome], rate) for outcome, rate in match.outcomes.items()),
         Measure("Score, with cut games as draws", match.score),
@@ -99,43 +117,33 @@ def match_sections(match: Match, material: bool) -> list[Section]:
         *(Measure(printable(f"Reward {name}, a game"), each, ".3f") for name, each in match.rewards.items()),
     ]
     about = f"{len(match.played):,} against {match.opponent}, up to {_count(match.max_moves, 'move')}"
-    measures = Section("Games", [row for row in rows if isinstance(row, Measure)], about)
-    return [measures, *_breakdown("How games end", match.endings)]
+    return _section("Games", about, rows, {"How games end": match.endings})
 
 
-def puzzle_sections(puzzles: Puzzles) -> list[Section]:
+def puzzle_section(puzzles: Puzzles) -> Section:
     rows = [
         Measure("Puzzles solved", puzzles.share("solved"), headline=True),
         Measure("Failed by a wrong move", puzzles.share("wrong")),
         Measure("Failed by an illegal move", puzzles.share("illegal")),
-        *([Measure("Failed by a reply cut off", puzzles.share("cut off"))] if puzzles.tally.cut_off else []),
-        *([Measure("Failed by a refusal", puzzles.share("refused"))] if puzzles.tally.refused else []),
+        puzzles.tally["cut_off"] and Measure("Failed by a reply cut off", puzzles.share("cut off")),
+        puzzles.tally["refused"] and Measure("Failed by a refusal", puzzles.share("refused")),
     ]
-    return [
-        Section("Puzzles", rows, f"{puzzles.solved:,} of {puzzles.total:,} solved"),
-        *_breakdown("Solved by rating", puzzles.by_rating),
-        *_breakdown("Solved by theme", dict(list(puzzles.by_theme.items())[:_MOST_THEMES])),
-    ]
+    rates = {
+        "Solved by rating": puzzles.by_rating,
+        "Solved by theme": dict(list(puzzles.by_theme.items())[:_MOST_THEMES]),
+    }
+    return _section("Puzzles", f"{puzzles.solved:,} of {puzzles.total:,} solved", rows, rates)
 
 
 def describe_setup(setup: Mapping[str, Any]) -> str:
-    """Each setting on one line, but for a prompt's text and another player's settings."""
+    """The settings as one line of text, without the nested ones such as a template."""
     shown = {name: value for name, value in setup.items() if not isinstance(value, dict)}
     shown |= {name: "on" if value else "off" for name, value in shown.items() if isinstance(value, bool)}
     return printable(" · ".join(f"{name.replace('_', ' ')} {value}" for name, value in shown.items()))
 
 
-def tally_counts(tally: Tally, whose: str) -> dict[str, int]:
-    """Each count by its label."""
-    return {
-        f"{whose} cut off by the token limit": tally.cut_off,
-        f"{whose} refused": tally.refused,
-        f"{whose} that an older llmenv rejected, perhaps for their spelling (a new run takes any)": tally.read_strictly,
-    }
-
-
 def missing_games(matches: Collection[Match]) -> dict[str, int]:
-    """Each count by its label."""
+    """The counts of unfinished games, by label."""
     aborted, missing = sum(match.aborted for match in matches), sum(match.missing for match in matches)
     return {"Games stopped by a failed request": aborted, "Games left unfinished by the stop": missing - aborted}
 
@@ -145,13 +153,17 @@ def count_notes(counts: Mapping[str, int]) -> list[str]:
 
 
 def bounds_notes(rows: Iterable[Measure]) -> list[str]:
-    """What each incomplete measure could have been."""
+    """Lines that give the bounds of each incomplete measure."""
     notes = [f"  {row.label}: {row.bounds}" for row in rows if row.bounds]
     return ["Incomplete. If all that is missing had gone one way or the other:", *notes] if notes else []
 
 
-def _breakdown(title: str, rates: dict[str, Rate]) -> list[Section]:
-    return [Section(title, [Measure(printable(label[:40]), rate) for label, rate in rates.items()])] if rates else []
+def _section(title: str, about: str, rows: Iterable[object], rates: Mapping[str, Mapping[str, Rate]]) -> Section:
+    """A section of those `rows` that are measures, with a breakdown for each group of `rates`."""
+    breakdowns = {
+        name: [Measure(printable(key[:40]), rate) for key, rate in group.items()] for name, group in rates.items()
+    }
+    return Section(title, about, [row for row in rows if isinstance(row, Measure)], breakdowns)
 
 
 def _count(number: int, noun: str) -> str:

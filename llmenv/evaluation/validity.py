@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import zip_longest
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from llmenv.common.statistics import Estimate, Rate, mean
 from llmenv.evaluation.answers import Answer, collect_answers, distinct_samples
 from llmenv.evaluation.progress import progress_bar
 from llmenv.evaluation.run import Run
+from llmenv.evaluation.tally import Tally
 from llmenv.games.player import BasePlayer
 from llmenv.games.record import Record
 from llmenv.games.starts import Starts
@@ -49,22 +52,26 @@ class Validity:
         failed = sum(bool(each.error or each.retry_failed) for each in answers.values())
         return cls(given, samples, attempts, failed, positions * samples - len(given))
 
+    @cached_property
+    def tally(self) -> Tally:
+        """Counts of the first tries that were cut off, forced or refused."""
+        causes = Counter(each.unanswered for each in self.answers)
+        return Tally(
+            cut_off=causes["cut off"], forced=sum(each.forced for each in self.answers), refused=causes["refused"]
+        )
+
+    @cached_property
+    def retries(self) -> Tally:
+        """The same counts for the retries."""
+        return Tally(kind for each in self.answers for kind in each.retries if kind in self.tally)
+
     @property
     def cut_off(self) -> int:
-        """First tries that the token limit ended before their answer."""
-        return sum(each.unanswered == "cut off" for each in self.answers)
+        return self.tally["cut_off"]
 
     @property
     def refused(self) -> int:
-        return sum(each.unanswered == "refused" for each in self.answers)
-
-    @property
-    def retries_cut_off(self) -> int:
-        return sum(each.retries_unanswered.count("cut off") for each in self.answers)
-
-    @property
-    def retries_refused(self) -> int:
-        return sum(each.retries_unanswered.count("refused") for each in self.answers)
+        return self.tally["refused"]
 
     @property
     def legal_rate(self) -> float | None:
@@ -92,7 +99,7 @@ class Validity:
     @cached_property
     def distinct_per_position(self) -> Estimate:
         """Different legal moves among a position's first tries."""
-        moves = [{each.move for each in group} - {None} for group in _grouped(self.answers, _number).values()]
+        moves = [{each.move for each in group} - {None} for group in _grouped(self.answers).values()]
         return mean([len(each) for each in moves], least=0, most=self.samples)
 
     @cached_property
@@ -132,14 +139,25 @@ class Validity:
         counts = Counter(each.reason for each in self.answers if each.reason)
         return {reason: self._failing(reason) for reason, _ in counts.most_common()}
 
+    def varied_failures(self) -> list[Answer]:
+        """Failed first tries as examples: the reasons alternate, and a position repeats only to show a new reason."""
+        by_reason: dict[str, list[Answer]] = defaultdict(list)
+        shown: set[str] = set()
+        for answer in self.answers:
+            if answer.reason and (answer.position not in shown or not by_reason[answer.reason]):
+                by_reason[answer.reason].append(answer)
+                shown.add(answer.position)
+        return [answer for answers in zip_longest(*by_reason.values()) for answer in answers if answer]
+
     def to_dict(self) -> dict[str, Any]:
         measures = ("first_try", "after_retries", "readable", "legal_mass", "centipawn_loss")
         counts = ("positions", "samples", "attempts", "failed_requests", "missing")
-        unanswered = ("cut_off", "refused", "retries_cut_off", "retries_refused")
         splits = ("by_ply", "by_piece", "reasons", "rewards")
         return {
             "legal_rate": self.legal_rate,
-            **{name: getattr(self, name) for name in (*counts, *unanswered)},
+            **{name: getattr(self, name) for name in counts},
+            **self.tally,
+            **{f"retries_{kind}": self.retries[kind] for kind in self.tally},
             **{name: (measure := getattr(self, name)) and measure.to_dict() for name in measures},
             "variety": {
                 "distinct_per_position": self.distinct_per_position.to_dict(),
@@ -218,23 +236,19 @@ def _played(starts: Starts, answers: list[Answer]) -> list[list[Record]]:
     records = starts.records()
     return [
         [Record(records[number].start, (*records[number].moves, each.move)) for each in group if each.move]
-        for number, group in _grouped(answers, _number).items()
+        for number, group in _grouped(answers).items()
     ]
 
 
 def _rate(answers: Iterable[Answer], counts: Callable[[Answer], bool]) -> Rate:
-    return Rate.pooled([(sum(map(counts, group)), len(group)) for group in _grouped(answers, _number).values()])
+    return Rate.pooled([(sum(map(counts, group)), len(group)) for group in _grouped(answers).values()])
 
 
-def _grouped(answers: Iterable[Answer], key: Callable[[Answer], Any]) -> dict[Any, list[Answer]]:
+def _grouped(answers: Iterable[Answer], key: Callable[[Answer], Any] = attrgetter("number")) -> dict[Any, list[Answer]]:
     groups = defaultdict(list)
     for answer in answers:
         groups[key(answer)].append(answer)
     return groups
-
-
-def _number(answer: Answer) -> int:
-    return answer.number
 
 
 def _accepted(answer: Answer) -> bool:

@@ -50,6 +50,9 @@ class Skips:
             lines.append(f"and {self.count - len(self.first):,} more")
         return "\n  ".join(lines)
 
+    def to_dict(self) -> dict[str, object]:
+        return {"count": self.count, "first": [skip._asdict() for skip in self.first]}
+
     def warn(self) -> None:
         """Issue the summary as a warning, if anything was skipped."""
         if self.count:

@@ -1,26 +1,26 @@
-"""What `rate` returns."""
+"""The result of `rate`."""
 
-from base64 import b64encode
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from rich import box
 from rich.console import Group, RenderableType
-from rich.table import Column, Table
 from rich.text import Text
 
 from llmenv.common.files.text import FilePath
-from llmenv.common.files.writing import naming, write_whole
-from llmenv.common.quoting import printable
+from llmenv.common.files.writing import naming
+from llmenv.common.quoting import printable, svg_url
+from llmenv.common.result_table import ResultTable
 from llmenv.common.statistics import Estimate
-from llmenv.evaluation import page, summary, terminal
-from llmenv.evaluation.matches import DECISIVE_LEAD, Match, Tally
+from llmenv.evaluation import summary
+from llmenv.evaluation.matches import DECISIVE_LEAD, Match
+from llmenv.evaluation.page import Report, render
 from llmenv.evaluation.plots import rating_chart
 from llmenv.evaluation.rating.fit import extremes, fit
 from llmenv.evaluation.summary import Measure
+from llmenv.evaluation.tally import Tally, tally_json, tally_notes
 from llmenv.runs.journal import Usage
 
 _FORFEITS = ("forfeit_losses", "forfeit_wins")  # The outcome when the first player forfeits, and the second.
@@ -54,12 +54,12 @@ class Rating(NamedTuple):
             found |= {"engine_elo": self.engine_elo.value, "engine_interval": self.engine_elo.to_dict()["interval"]}
         estimates = {"bounds": self.elo, "engine_bounds": self.engine_elo}
         found |= {name: [*each.bounds] for name, each in estimates.items() if each and each.bounds}
-        return found | {"ladder": self.ladder, "forfeits": self.forfeits, **self.tally._asdict()}
+        return found | {"ladder": self.ladder, "forfeits": self.forfeits, **tally_json(self.tally)}
 
 
 @dataclass(frozen=True, repr=False)
-class Ratings:
-    """A tournament's ratings. It prints as tables, and draws itself."""
+class Ratings(Report):
+    """A tournament's ratings. Index it by a player's name."""
 
     players: list[str]
     matches: dict[tuple[str, str], Match]
@@ -102,7 +102,7 @@ class Ratings:
                 engine_elo=estimate(name, anchor.player, anchor.elo) if anchor else None,
                 ladder=name not in self.players,
                 forfeits=sum(match.outcomes[_FORFEITS[seat]].successes for match, seat in self._seats(name)),
-                tally=Tally.total(match.tallies[seat] for match, seat in self._seats(name)),
+                tally=sum((match.tallies[seat] for match, seat in self._seats(name)), Tally()),
             )
             for name in dict.fromkeys([*self.players, *linked])
         ]
@@ -117,7 +117,7 @@ class Ratings:
         return {rating.player: rating for rating in self.ratings}[player]
 
     def to_dict(self) -> dict[str, Any]:
-        """What `llmenv rate --json` prints."""
+        """The object that `llmenv rate --json` prints."""
         return {
             "format_version": 1,
             "ratings": [rating.to_dict() for rating in self.ratings],
@@ -134,25 +134,22 @@ class Ratings:
             "incomplete": self.incomplete,
         }
 
-    def save_report(self, path: FilePath) -> None:
-        """Write one HTML page that needs no other file."""
-        write_whole(path, [self._page(whole=True)])
-
     def save_plot(self, path: FilePath) -> None:
         """Draw the players in the order given, with the rungs behind them, as PNG or SVG."""
         with naming(path):
             Path(path).write_bytes(self._chart(Path(path).suffix[1:] or "png"))
 
-    def table(self) -> list[list[str]]:
-        """The headings, and a row for each rating."""
+    def table(self) -> ResultTable:
+        """A numbered row for each rating, in bold for the players that were asked for."""
         engine = [f"{self.anchor.engine} scale", "95% interval"] if self.anchor else []
-        rows = [["", "Player", "Elo", "95% interval", *engine, "Games", "Forfeits"]]
+        rows = []
         for number, each in enumerate(self.ratings, 1):
             cells = [*_cells(each.elo), *(_cells(each.engine_elo) if each.engine_elo else [])]
             rows.append([str(number), each.player, *cells, f"{each.elo.total:,}", f"{each.forfeits:,}"])
-        return rows
+        asked = [number for number, each in enumerate(self.ratings) if not each.ladder]
+        return ResultTable(["", "Player", "Elo", "95% interval", *engine, "Games", "Forfeits"], rows, (1,), asked)
 
-    def cross_table(self) -> list[list[str]]:
+    def cross_table(self) -> ResultTable:
         """Each row's points against each column, by their numbers in `table`."""
         cells = {}
         for (player, opponent), match in self.matches.items():
@@ -161,7 +158,7 @@ class Ratings:
             cells[opponent, player] = f"{games - _points(match):g}/{games}"
         names = [rating.player for rating in self.ratings]
         rows = [[str(number), *(cells.get((a, b), "") for b in names)] for number, a in enumerate(names, 1)]
-        return [["", *(row[0] for row in rows)], *rows]
+        return ResultTable(["", *(row[0] for row in rows)], rows, (), self.table().bold)
 
     def caption(self) -> str:
         text = "{game} · {games} games a pairing · openings: {openings} · seed {seed}"
@@ -181,23 +178,18 @@ class Ratings:
             notes.append(f"The engine's scale is anchored at {self.anchor.elo} for {self.anchor.player}.")
         notes += [f"{name}: {summary.describe_setup(setup)}" for name, setup in self.setup["players"].items() if setup]
         for each in self.ratings:
-            notes += summary.count_notes(summary.tally_counts(each.tally, f"Replies of {each.player}"))
+            notes += summary.count_notes(tally_notes(each.tally, f"Replies of {each.player}"))
         notes += [f"{name} used {usage}" for name, usage in self.usage.items() if usage.moves]
         return list(map(printable, notes))
 
     def __rich__(self) -> RenderableType:
-        bold = [not rating.ladder for rating in self.ratings]
-        tables: list[RenderableType] = [Text(self.caption(), "dim"), Text(), _rich_table(self.table(), bold), Text()]
+        parts: list[RenderableType] = [Text(self.caption(), "dim"), Text(), self.table(), Text()]
         cross = self.cross_table()
-        for first in range(1, len(cross), _COLUMNS):
-            tables += [_rich_table([[row[0], *row[first : first + _COLUMNS]] for row in cross], bold), Text()]
-        return Group(*tables, *map(Text, self.notes()))
-
-    def __repr__(self) -> str:
-        return terminal.as_text(self)
-
-    def _repr_html_(self) -> str:
-        return self._page(whole=False)
+        for first in range(1, len(cross.headings), _COLUMNS):
+            block = slice(first, first + _COLUMNS)
+            rows = [[row[0], *row[block]] for row in cross.rows]
+            parts += [replace(cross, headings=["", *cross.headings[block]], rows=rows), Text()]
+        return Group(*parts, *map(Text, self.notes()))
 
     def _seats(self, name: str) -> list[tuple[Match, int]]:
         """Each match of a player, with 0 where it is the first player and 1 where it is the second."""
@@ -208,8 +200,7 @@ class Ratings:
         return rating_chart({name: self[name].elo for name in self.players}, rungs, kind)
 
     def _page(self, whole: bool) -> str:
-        chart = f"data:image/svg+xml;base64,{b64encode(self._chart('svg')).decode()}"
-        return page.render("ratings.html", whole=whole, title="Ratings", result=self, chart=chart)
+        return render("ratings.html", whole=whole, title="Ratings", result=self, chart=svg_url(self._chart("svg")))
 
 
 def _points(match: Match) -> float:
@@ -221,11 +212,3 @@ def _cells(estimate: Estimate) -> list[str]:
         return ["–", ""]
     low, high = estimate.interval
     return [f"{estimate.value:z.0f}", f"{low:z.0f} to {high:z.0f}" if low < high else ""]
-
-
-def _rich_table(rows: list[list[str]], bold: list[bool]) -> Table:
-    columns = (Column(Text(name), justify="left" if name == "Player" else "right", overflow="fold") for name in rows[0])
-    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    for row, asked in zip(rows[1:], bold, strict=True):
-        table.add_row(*map(Text, row), style="bold" if asked else None)
-    return table

@@ -64,7 +64,6 @@ def model_card(config: TrainConfig, player: ModelPlayer, result: TrainResult) ->
     metadata |= {"base_model": base} if base and not Path(config.model.name).exists() else {}
     usual = flatten(TrainConfig.model_construct().model_dump())
     changed = {key: value for key, value in flatten(config.model_dump()).items() if value != usual.get(key)}
-    head, *rows = result.cells()
     tokens = player.format.reader.limit
     if renderer.closer:
         after = f".rpartition({renderer.opener!r})[2]" if renderer.reasoning else ""
@@ -84,7 +83,7 @@ def model_card(config: TrainConfig, player: ModelPlayer, result: TrainResult) ->
         mirrored=" The second player sees the board, and names squares, as if it were the first."
         if renderer.notation.mirrored
         else "",
-        table="\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows]),
+        table=result.table().markdown(),
         caption=result.caption().replace(config.evaluation.opponent, _public(config.evaluation.opponent)),
         prompt="".join(map(vocabulary.shown, prompt)),
         tokens=tokens,

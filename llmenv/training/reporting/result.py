@@ -1,14 +1,14 @@
-"""What a run leaves behind, and its before/after table."""
+"""The result of `train`, and its table of measures by stage."""
 
 from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
 from typing import Any
 
-from rich import box
-from rich.table import Table
+from rich.console import Group
 from rich.text import Text
 
+from llmenv.common.result_table import ResultTable
 from llmenv.common.statistics import Estimate, Rate
 from llmenv.evaluation.summary import Measure
 from llmenv.training.config.settings import EvaluationConfig
@@ -38,40 +38,28 @@ class TrainResult:
         if not scores:  # Only the main process measures.
             return []
         tries = config.positions * config.samples
+        variety = Estimate(scores["variety"], config.positions)
         rows = [
             Measure("Legal at first try", Rate(round(scores["legal_rate"] * tries), tries, config.positions)),
-            Measure(
-                f"Distinct legal moves in {config.samples} samples",
-                Estimate(scores["variety"], config.positions),
-                ".2f",
-            ),
+            Measure(f"Distinct legal moves in {config.samples} samples", variety, ".2f"),
         ]
-        for key in (key for key in ("wins", "draws", "losses") if key in scores):
+        for key in ("wins", "draws", "losses") if "wins" in scores else ():
             rows.append(Measure(key.title(), Rate(round(scores[key] * config.games), config.games)))
         if "material_lead" in scores:
             lead, margin = scores["material_lead"], scores["material_margin"]
             rows.append(Measure("Material lead", Estimate(lead, config.games, (lead - margin, lead + margin)), "+z.1f"))
         return rows
 
-    def __rich__(self) -> Table:
-        head, *rows = self.cells()
-        table = Table(box=box.SIMPLE_HEAD, caption=Text(self.caption()), caption_justify="left")
-        for number, name in enumerate(head):
-            table.add_column(name, justify="right" if number else "left")
-        for row in rows:
-            table.add_row(*row)
-        return table
+    def __rich__(self) -> Group:
+        return Group(Text(), self.table(), Text(), Text(self.caption(), "dim"))
 
     def _repr_html_(self) -> str:
-        rows = (
-            "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
-            for tag, row in zip(["th", *["td"] * 99], self.cells(), strict=False)
-        )
-        return f"<table>{''.join(rows)}</table><p>{escape(self.caption())}</p>"
+        return f"{self.table().html()}<p>{escape(self.caption())}</p>"
 
-    def cells(self) -> list[list[str]]:
+    def table(self) -> ResultTable:
+        """The held-out measures, with a column for each stage."""
         samples, moves = self._evaluation.samples, self._evaluation.moves
-        rows = {
+        labels = {
             "wins": ("Games won", "{:.1%}"),
             "draws": ("Games drawn", "{:.1%}"),
             "losses": ("Games lost", "{:.1%}"),
@@ -86,11 +74,12 @@ class TrainResult:
             "material_margin": ("  give or take (95%)", "{:.1f}"),
         }
         columns = list(self.scores.values())
-        return [["", *(STAGES[stage] for stage in self.scores)]] + [
+        rows = [
             [label, *(pattern.format(column[key]) for column in columns)]
-            for key, (label, pattern) in rows.items()
+            for key, (label, pattern) in labels.items()
             if all(key in each for each in columns) and ("material" not in key or any(each[key] for each in columns))
         ]
+        return ResultTable(["", *(STAGES[stage] for stage in self.scores)], rows)
 
     def caption(self) -> str:
         config = self._evaluation

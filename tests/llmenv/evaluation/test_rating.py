@@ -87,7 +87,7 @@ def test_a_wide_cross_table_is_printed_with_every_score_whole():
     match = replace(match, played=match.played * 50)
     names = ["random", *(f"player{number}" for number in range(12))]
     wide = replace(result, players=names[1:], matches=dict.fromkeys(pairwise(names), match))
-    scores = [cell for row in wide.cross_table() for cell in row if "/" in cell]
+    scores = [cell for row in wide.cross_table().rows for cell in row if "/" in cell]
     assert len(scores) == 24 and sorted(word for word in str(wide).split() if "/" in word) == sorted(scores)
 
 

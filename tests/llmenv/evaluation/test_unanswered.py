@@ -87,9 +87,28 @@ def test_a_local_reply_that_reaches_its_limit_is_cut_off_and_the_limit_is_shown(
     tokenizer, style = models.tokenizer(), llmenv.Template("{position}", "<answer>{move}</answer>", reasoning=3)
     player = ModelPlayer(models.model(tokenizer), tokenizer, llmenv.catalog.find_game("chess"), style)
     result = llmenv.evaluate(player, limit=2, samples=2, attempts=1)
-    full = [len(each.reply) >= result.setup["max_tokens"] for each in result.validity.answers]
     assert (result.validity.first_try.total, result.validity.legal_rate) == (4, 0)
-    assert 0 < result.validity.cut_off <= sum(full)
+    # Only the token after the budget of 3 shows that no answer follows.
+    assert (result.validity.cut_off, result.usage.completion_tokens) == (4, 4 * (3 + 1))
+    assert all(f"max tokens {player.format.reader.limit}" in text for text in shown(result))
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_forced_answers_are_counted_in_every_part_and_marked_when_saved(force):
+    """An untrained model never opens an answer by itself, so every reply outruns its budget."""
+    tokenizer = models.tokenizer()
+    style = llmenv.Template("{position}", "<answer>{move}</answer>", reasoning=8, force_answer=force)
+    player = ModelPlayer(models.model(tokenizer), tokenizer, llmenv.catalog.find_game("chess"), style)
+    Path("puzzles.epd").write_text(PUZZLE)
+    options = {"games": 1, "max_moves": 2, "legal_only": True, "puzzles": "puzzles.epd", "save_answers": "saved.jsonl"}
+    result = llmenv.evaluate(player, limit=2, samples=2, attempts=2, **options)
+    found = result.to_dict()
+    counts = [found[part]["forced"] for part in ("validity", "games", "puzzles")]
+    assert [*counts, found["validity"]["retries_forced"]] == ([4, 2, 1, 4] if force else [0, 0, 0, 0])
+    assert found["games"]["opponent_forced"] == 0
+    assert [json.loads(line)["forced"] for line in Path("saved.jsonl").read_text().splitlines()] == [force] * 4
+    note = "First tries forced to answer when their reasoning budget ran out: 4"
+    assert [note in text for text in shown(result)] == [force, force]
 
 
 def test_thinking_too_long_when_behind_is_rated_like_playing_an_illegal_move_there():
@@ -103,7 +122,7 @@ def test_thinking_too_long_when_behind_is_rated_like_playing_an_illegal_move_the
         forfeits = sum(tags.get("Ending") == "forfeit" for tags in iter(lambda: chess.pgn.read_headers(file), None))
     assert own.elo == same.elo and own.elo.value < 0
     found = next(each for each in thinker.to_dict()["ratings"] if not each["ladder"])
-    assert (found["forfeits"], found["cut_off"], same.tally.cut_off) == (forfeits, 2 * forfeits, 0) and forfeits > 2
+    assert (found["forfeits"], found["cut_off"], same.tally["cut_off"]) == (forfeits, 2 * forfeits, 0) and forfeits > 2
     assert sum(each["forfeit_losses"] for each in thinker.to_dict()["pairings"]) == forfeits
     assert all("Forfeits" in text and f"token limit: {2 * forfeits}" in text for text in shown(thinker))
 

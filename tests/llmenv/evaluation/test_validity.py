@@ -39,7 +39,7 @@ def test_the_saved_answers_give_the_same_rates_to_python_chess_and_to_check(half
     assert validity.after_retries.value > validity.legal_rate
     assert sum(rate.successes for rate in validity.reasons.values()) == moves.count(None)
     assert sum(rate.total for rate in validity.by_ply.values()) == len(rows)
-    distinct = [len(set(moves[start : start + 24]) - {None}) for start in range(0, len(moves), 24)]
+    distinct = [len({row["move"] for row in rows if row["number"] == number} - {None}) for number in range(12)]
     assert validity.distinct_per_position.value == pytest.approx(sum(distinct) / 12)
 
 
