@@ -18,7 +18,8 @@ import torch
 from torch import Tensor
 
 from llmenv.common.errors import InputError
-from llmenv.common.files.skips import Skips, parse_each
+from llmenv.common.files.records import Scan
+from llmenv.common.files.skips import Skips
 from llmenv.common.files.text import open_text
 from llmenv.common.quoting import quote
 from llmenv.games.game import NO_MOVE, PLAYING, Ending, Game
@@ -113,7 +114,7 @@ class Connect4(Game[Discs]):
         """One position a line. The rest of a line is ignored, as solvers' test sets put a score there."""
         with open_text(path) as text:
             words = ((number, line.split()[0]) for number, line in text.lines() if line.strip()[:1] not in ("", "#"))
-            yield from ((record, False) for record in parse_each(text.name, words, _record, skips, "position"))
+            yield from Scan(words, _record, "position").parse_all(text.name, skips)
 
 
 def _settle(ply: Tensor, mine: Tensor, theirs: Tensor) -> Discs:
@@ -151,9 +152,9 @@ def _diagrams(state: Discs) -> list[list[str]]:
     return [["".join(_SYMBOLS[cell] for cell in row) for row in board] for board in boards]
 
 
-def _record(_line: int, word: str) -> Record:
+def _record(_line: int, word: str) -> tuple[Record, bool]:
     _read(word)
-    return Record(None, tuple(word)) if word.isdigit() else Record(word)
+    return Record(None, tuple(word)) if word.isdigit() else Record(word), False
 
 
 def _read(text: str) -> tuple[int, int, int]:

@@ -18,10 +18,11 @@ def draw_games(game: Game, state: State, lines: list[list[int]], endings: list[s
         status = endings[row] or f"{game.sides[turns[row]]} to move"
         if results[row]:
             status = f"{game.sides[results[row] < 0]} wins by {status}"
-        moves = ["…"] * (len(line) > _MOST_MOVES) + list(history.spell(line[-_MOST_MOVES:], game.notation()))
+        moves = " ".join(history.spell(line[-_MOST_MOVES:], game.notation()))
+        earlier = "… " if len(line) > _MOST_MOVES else ""
         figures.append(
             f'<div style="width:min-content;min-width:12em">{drawing}<div><b>{row}</b> · {escape(status)}</div>'
-            f'<div style="opacity:.7">{escape(" ".join(moves))}</div></div>'
+            f'<div style="opacity:.7">{earlier}{escape(moves)}</div></div>'
         )
     more = f"<div>The first {len(lines)} of {len(endings):,} games.</div>" if len(endings) > len(lines) else ""
     return f'<div style="display:flex;flex-wrap:wrap;gap:1em;font-size:.9em">{"".join(figures)}</div>{more}'

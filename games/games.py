@@ -113,9 +113,8 @@ class Games(Stateful):
         self._drawn = torch.tensor(drawn).to(self.device)
         self._pool_size = max(self._pool_size, 2 ** (drawn + len(self)).bit_length())
         self._pool = self.pool_table(starts.state)
-        self._pool_recent = self.pool_table(
-            _last_two(starts.moves, starts.length, starts.moves.new_zeros(len(starts), 2))
-        )
+        recent = _last_two(starts.moves, starts.length, starts.moves.new_zeros(len(starts), 2))
+        self._pool_recent = self.pool_table(recent)
 
     def pool_table(self, table: Batch) -> Batch:
         """A table with a row for each start, on the device. With fixed shapes, pools of like size share one."""
@@ -241,15 +240,12 @@ class Games(Stateful):
 
     def export(self, tags: Sequence[dict[str, str]] | None = None) -> list[str]:
         """Each game as people save it (PGN in chess), with optional `tags` for each."""
+        texts = []
         columns = zip(self.records(), self.result(0).tolist(), self.endings(), strict=True)
-        return [
-            self.game.export(
-                record,
-                None if ending in ("", "truncated") else result,
-                ({"Termination": ending} if ending else {}) | (tags[row] if tags else {}),
-            )
-            for row, (record, result, ending) in enumerate(columns)
-        ]
+        for row, (record, result, ending) in enumerate(columns):
+            own = ({"Termination": ending} if ending else {}) | (tags[row] if tags else {})
+            texts.append(self.game.export(record, None if ending in ("", "truncated") else result, own))
+        return texts
 
 
 def _last_two(moves: Tensor, length: Tensor, earlier: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ def begin(new: NewGame) -> PlainGame:
     except Exception as error:
         raise InputError(f"{name_of(new)}() must make a new game, but raised {error!r}") from error
     if missing := [name for name in _METHODS if not callable(getattr(position, name, None))]:
-        raise InputError(f"{name_of(new)} needs the method{'s' * (len(missing) > 1)} {', '.join(missing)}")
+        raise InputError(f"{name_of(new)} needs the method{'s' if len(missing) > 1 else ''} {', '.join(missing)}")
     return position
 
 

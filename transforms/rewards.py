@@ -12,6 +12,7 @@ from llmenv.common.errors import InputError, RunError
 from llmenv.games import history
 from llmenv.games.games import Games
 from llmenv.games.record import Record
+from llmenv.games.rows import Rows
 from llmenv.games.starts import Starts
 from llmenv.games.state import State
 
@@ -54,6 +55,11 @@ class Transition(NamedTuple):
         column = self.played.clamp(max=self.games.capacity)[:, None]
         return self.games.moves.gather(1, column).squeeze(1).long() * self.legal
 
+    def pay(self, mask: Tensor, reward: Callable[[Rows], Tensor]) -> Tensor:
+        """[B] The `reward` of the rows under `mask`, computed only if there are any, and 0 on the others."""
+        rows, nothing = self.games.rows(mask), torch.zeros_like(self.result)
+        return nothing if rows.empty else rows.put(nothing, reward(rows))
+
     def on_host(self) -> list[PlayedMove]:
         """The `legal` rows."""
         game = self.games.game
@@ -62,15 +68,15 @@ class Transition(NamedTuple):
         after = game.play(before, self.entry[index] // history.MARKS)
         replies = (self.games.played - self.played - 1)[index].tolist()
         columns = (game.describe(before), game.describe(after), (game.results(after) < 0).tolist(), replies)
-        turns = []
+        moves = []
         for (origin, line), position, following, wins, reply in zip(
             self.games.lines(index.tolist()), *columns, strict=True
         ):
             line = line[: len(line) - reply]
             *earlier, move = history.spell(line, game.notation())
             record = Record(origin, history.spell(line, game.notation(game.plain)))
-            turns.append(PlayedMove(position, move, following, tuple(earlier), record, wins))
-        return turns
+            moves.append(PlayedMove(position, move, following, tuple(earlier), record, wins))
+        return moves
 
 
 class Term(NamedTuple):
@@ -79,44 +85,40 @@ class Term(NamedTuple):
     """Gives [B], with 0 on the rows that earn nothing."""
     on_host: bool = False
 
-    def __call__(self, turns: Transition) -> Tensor:
-        return self.weight * self.function(turns)
+    def __call__(self, step: Transition) -> Tensor:
+        return self.weight * self.function(step)
 
 
 Rewards = Mapping[str, Term | Callable[[PlayedMove], float]]
 
 
-def result(turns: Transition) -> Tensor:
-    return turns.result
+def result(step: Transition) -> Tensor:
+    return step.result
 
 
-def legal(turns: Transition) -> Tensor:
-    return turns.legal.float()
+def legal(step: Transition) -> Tensor:
+    return step.legal.float()
 
 
-def material(turns: Transition) -> Tensor:
+def material(step: Transition) -> Tensor:
     """The lead gained over a legal move and its reply."""
-    games = turns.games
-    rows = games.rows(turns.legal)
-    nothing = torch.zeros_like(turns.result)
-    if rows.empty:
-        return nothing
-    gain = games.game.material(games.states(rows)) - games.game.material(rows.take(turns.before))
-    return rows.put(nothing, gain) * (1 - 2 * games.side)
+    games, lead = step.games, step.games.game.material
+    gain = step.pay(step.legal, lambda rows: lead(games.states(rows)) - lead(rows.take(step.before)))
+    return gain * (1 - 2 * games.side)
 
 
-def check(turns: Transition) -> Tensor:
+def check(step: Transition) -> Tensor:
     """1 for a move that earns a mark: in chess, one that gives check."""
-    return (turns.entry % history.MARKS > 0).float()
+    return (step.entry % history.MARKS > 0).float()
 
 
 def host_term(weight: float, judge: Callable[[list[PlayedMove]], Sequence[float]]) -> Term:
     """A term whose `judge` gets the legal moves of a step as strings, and gives a number for each."""
 
-    def function(turns: Transition) -> Tensor:
-        values = torch.zeros_like(turns.result)
-        if turns.legal.any():
-            values[turns.legal] = torch.tensor(judge(turns.on_host()), dtype=values.dtype, device=values.device)
+    def function(step: Transition) -> Tensor:
+        values = torch.zeros_like(step.result)
+        if step.legal.any():
+            values[step.legal] = torch.tensor(judge(step.on_host()), dtype=values.dtype, device=values.device)
         return values
 
     return Term(weight, function, on_host=True)
@@ -134,8 +136,8 @@ def judge_moves(terms: Mapping[str, Term], starts: Starts, moves: Tensor) -> dic
     games = Games.at(starts, torch.zeros_like(moves))
     everyone = games.live
     games.play(moves, everyone)
-    turns = Transition(games, starts.state, torch.zeros_like(moves), everyone, everyone, games.settle())
-    return {name: term(turns) for name, term in terms.items()}
+    step = Transition(games, starts.state, torch.zeros_like(moves), everyone, everyone, games.settle())
+    return {name: term(step) for name, term in terms.items()}
 
 
 def _wrap(name: str, reward: Callable[[PlayedMove], float]) -> Term:
@@ -148,4 +150,4 @@ def _wrap(name: str, reward: Callable[[PlayedMove], float]) -> Term:
             raise RunError(f"the reward {name!r} gave {value!r} for {turn.move} in {turn.position}")
         return float(value)
 
-    return host_term(1.0, lambda turns: list(map(judge, turns)))
+    return host_term(1.0, lambda moves: list(map(judge, moves)))

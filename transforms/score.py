@@ -68,10 +68,9 @@ class Score(GameTransform):
         state, played, paid = self._before
         moved = next_tensordict.get("moved").squeeze(1)
         legal = moved & ~tensordict.get("rejected") if "rejected" in tensordict else moved
-        turns = Transition(
-            games, state, played, legal, moved | (games.paid ^ paid), next_tensordict.get("reward").squeeze(1)
-        )
-        earned = {f"reward/{name}": term(turns) for name, term in self.terms.items()}
+        changed = moved | (games.paid ^ paid)
+        step = Transition(games, state, played, legal, changed, next_tensordict.get("reward").squeeze(1))
+        earned = {f"reward/{name}": term(step) for name, term in self.terms.items()}
         score = sum(earned.values(), torch.zeros_like(self.lead))
         self._measure(moved)
         entries = {"reward": score, "score": score.clone(), "material": self._agents_lead()}
@@ -109,7 +108,7 @@ def add_terms(terms: dict[str, Term], rewards: Rewards, reserved: Sequence[str] 
 
 
 def _scorer_term(scorer: Scorer) -> Term:
-    def function(turns: Transition) -> Tensor:
-        return torch.where(turns.legal, scorer(turns.games, turns.games.played > turns.played), 0.0).float()
+    def function(step: Transition) -> Tensor:
+        return torch.where(step.legal, scorer(step.games, step.games.played > step.played), 0.0).float()
 
     return Term(1.0, function, getattr(scorer, "on_host", False))

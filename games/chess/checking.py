@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from llmenv.common.errors import InputError
-from llmenv.common.files.skips import Skips, parse_each
+from llmenv.common.files.records import Scan
+from llmenv.common.files.skips import Skips
 from llmenv.common.files.tables import Fields, TextTable, cell, column_key, open_table
 from llmenv.common.files.text import FilePath, open_text
 from llmenv.common.quoting import quote
@@ -140,7 +141,7 @@ def check(
             fen, answer = cell(row, fen_key), cell(row, answer_key)
             return CheckedRow(line, fen, answer, judge(fen, answer, markers=markers))
 
-        outcomes = list(parse_each(text.name, table.rows, parse, skips, "answer"))
+        outcomes = list(Scan(table.rows, parse, "answer").parse_all(text.name, skips))
     rows = [row for row in outcomes if row]
     return CheckResult(text.name, fen_column, answer_column, rows, len(outcomes) - len(rows), skips)
 

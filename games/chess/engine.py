@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Coroutine, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, TypeVar
 
 import chess
 import chess.engine
@@ -33,30 +33,16 @@ from llmenv.games.starts import Starts
 Result = TypeVar("Result")
 
 DEFAULT_DEPTH = 12
-DEFAULT_TIMEOUT = 60.0
+_MATE = 100_000  # In centipawns.
 _SLOPE = 0.00368208  # Lichess's fit of winning chances to centipawns.
 _DEBIAN_GAMES = "/usr/games"  # Where Debian installs engines. It is often missing from PATH.
-
-
-class EngineScore(NamedTuple):
-    """How good a position is for the side to move. One of the two fields is None."""
-
-    centipawns: int | None
-    mate: int | None = None
-    """Moves until mate: above 0 if the side to move gives it, and 0 if that side is mated already."""
-
-    def capped(self, limit: int = 1000) -> int:
-        """Centipawns within ±`limit`. A mate is worth the limit."""
-        if self.centipawns is None:
-            return limit if (self.mate or 0) > 0 else -limit
-        return max(-limit, min(limit, self.centipawns))
 
 
 class _EngineOptions(Options, extra="allow"):
     depth: PositiveInt | None = None
     nodes: PositiveInt | None = None
     seconds: PositiveFloat | None = None
-    timeout: PositiveFloat = DEFAULT_TIMEOUT
+    timeout: PositiveFloat = 60.0
     skill: NonNegativeInt | None = None
     elo: PositiveInt | None = None
 
@@ -65,57 +51,37 @@ class Engine(BasePlayer):
     """One UCI process, which plays one row after another. Each search starts from an empty hash table.
 
     An engine that hangs, dies or breaks the protocol is killed, and the call raises `RunError`. The process
-    also ends with `close`, a `with` block, garbage collection, or Python's exit. Threads may share an engine:
+    also ends with `close`, garbage collection, or Python's exit. Threads may share an engine:
     their searches take turns.
 
-    Args:
-        command: The program and its arguments. No shell reads it.
-        depth, nodes, seconds: Limits on each search. With none of them, the depth is 12.
-        options: UCI options, such as `{"Skill Level": 3}`.
-        timeout: The seconds that the engine may take to start, or for a search beyond `seconds`.
+    `text` is a command with options, as in `uci:stockfish,skill=3,depth=8`. `uci:` is optional, and no shell reads it.
+    `depth`, `nodes` and `seconds` limit each search; with none, the depth is 12. `timeout` is the seconds allowed for
+    starting, or for a search beyond `seconds`. `skill`, `elo` and any other name set the engine's own UCI options.
     """
 
     on_host = True
     batch = 64
     samples = 1
 
-    def __init__(
-        self,
-        command: str = "stockfish",
-        *,
-        depth: int | None = None,
-        nodes: int | None = None,
-        seconds: float | None = None,
-        options: Mapping[str, str | int | bool] | None = None,
-        timeout: float = DEFAULT_TIMEOUT,
-    ) -> None:
-        arguments = _locate(command)
-        self.command, self.timeout = command, timeout + (seconds or 0)
-        depth = depth if depth or nodes or seconds else DEFAULT_DEPTH
-        self.limit = chess.engine.Limit(time=seconds, depth=depth, nodes=nodes)
+    def __init__(self, text: str) -> None:
+        self.command, given = parse_options(text.removeprefix("uci:"), _EngineOptions)
+        options: dict[str, Any] = {} if given.skill is None else {"Skill Level": given.skill}
+        if given.elo is not None:
+            options |= {"UCI_LimitStrength": True, "UCI_Elo": given.elo}
+        arguments = _locate(self.command)
+        self.timeout = given.timeout + (given.seconds or 0)
+        depth = given.depth if given.depth or given.nodes or given.seconds else DEFAULT_DEPTH
+        self.limit = chess.engine.Limit(time=given.seconds, depth=depth, nodes=given.nodes)
         self._turn, self._process = threading.Lock(), _Process()
         self._finalizer = weakref.finalize(self, self._process.stop)
         try:
-            self._protocol = self._wait(self._process.start(arguments, options or {}))
+            self._protocol = self._wait(self._process.start(arguments, options | (given.model_extra or {})))
         except RunError as error:
             raise InputError(str(error)) from None
 
     @property
     def name(self) -> str:
         return printable(self._protocol.id.get("name", self.command))
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        """Start the engine that a text such as `uci:stockfish,skill=3,depth=8` names. `uci:` is optional.
-
-        The options are `depth`, `nodes`, `seconds`, `timeout`, `skill`, `elo`, and any of the engine's own.
-        """
-        command, given = parse_options(text.removeprefix("uci:"), _EngineOptions)
-        options: dict[str, Any] = {} if given.skill is None else {"Skill Level": given.skill}
-        if given.elo is not None:
-            options |= {"UCI_LimitStrength": True, "UCI_Elo": given.elo}
-        limits = given.model_dump(include={"depth", "nodes", "seconds", "timeout"})
-        return cls(command, options=options | (given.model_extra or {}), **limits)
 
     def __call__(self, games: Games, mask: Tensor) -> Tensor:
         rows = mask.nonzero().flatten().tolist()
@@ -134,7 +100,7 @@ class Engine(BasePlayer):
             found.pop("0000", None)
             if not found:
                 raise RunError(f"the engine {quote(self.command)} gave no lines for {replay(record).fen()}")
-            pawns = {word: score.score(mate_score=100_000) / 100 for word, score in found.items()}
+            pawns = {word: score.score(mate_score=_MATE) / 100 for word, score in found.items()}
             scores.append([pawns.get(words[code], -math.inf) for code in codes])
         return torch.tensor(scores)
 
@@ -152,22 +118,19 @@ class Engine(BasePlayer):
         option = self._protocol.options.get("UCI_Elo")
         return option.min if option and (option.min, option.max) == (1320, 3190) else None
 
-    def centipawns(self, record: Record, limit: int) -> int:
-        return self.score(record).capped(limit)
-
     def chance(self, fen: str) -> float:
         """The mover's chance of winning, from 0 to 1. Clocks are left out."""
         return 1 / (1 + math.exp(-_SLOPE * self.centipawns(Record(parse_fen(fen).epd()), 2000)))
 
-    def score(self, record: Record) -> EngineScore:
-        """The value of the position at the end of `record`, for the side to move."""
+    def centipawns(self, record: Record, limit: int) -> int:
+        """The mover's lead at the end of `record`, within ±`limit`. A forced mate is worth the limit."""
         board = replay(record)
         if not any(board.legal_moves):
-            return EngineScore(None, 0) if board.is_check() else EngineScore(0)
+            return -limit if board.is_check() else 0
         info = self._wait(self._protocol.analyse(board, self.limit, game=object(), info=chess.engine.Info.SCORE))
         if "score" not in info:
             raise RunError(f"the engine {quote(self.command)} gave no score for {board.fen()}")
-        return EngineScore(info["score"].relative.score(), info["score"].relative.mate())
+        return max(-limit, min(limit, info["score"].relative.score(mate_score=_MATE)))
 
     def best_move(self, record: Record) -> str | None:
         """The engine's move in UCI, or None if the position has no legal move."""
@@ -184,21 +147,14 @@ class Engine(BasePlayer):
     def close(self) -> None:
         self._finalizer()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def _wait(self, work: Coroutine[Any, Any, Result]) -> Result:
         with self._turn:
             if not self._finalizer.alive:
                 work.close()
                 raise RunError(f"the engine {quote(self.command)} has been closed")
             try:
-                return asyncio.run_coroutine_threadsafe(self._process.watch(work), self._process.loop).result(
-                    self.timeout
-                )
+                future = asyncio.run_coroutine_threadsafe(self._process.watch(work), self._process.loop)
+                return future.result(self.timeout)
             except TimeoutError:
                 cause = f"did not answer within {self.timeout:g} s (raise the limit with timeout=SECONDS)"
             except chess.engine.EngineTerminatedError as error:

@@ -28,10 +28,6 @@ def _uci_opening(fen: str | None, _ply: int) -> str:
     return f"position {'startpos' if fen is None else f'fen {fen}'} moves"
 
 
-def _nothing(_ply: int) -> str:
-    return ""
-
-
 _CHAT = (
     "You are playing chess as {side}. The position in FEN is {position}\n"
     "Give your move in standard algebraic notation between <answer> and </answer>."
@@ -54,5 +50,5 @@ FORMATS: dict[str, Style] = {
     "chat": Template(_CHAT, answer="<answer>{move}</answer>", chat=True),
     "dialogue": _DIALOGUE,
     "chessgpt": Transcript("san", _chessgpt_opening, _chessgpt_number, lead=""),
-    "uci": Transcript("uci", _uci_opening, _nothing),
+    "uci": Transcript("uci", _uci_opening),
 }

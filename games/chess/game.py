@@ -135,7 +135,7 @@ class Chess(Game[Boards]):
         return read_puzzles(path, skips=skips)
 
     def open_engine(self, command: str) -> Engine:
-        return Engine.parse(command)
+        return Engine(command)
 
     def review(self, position: str, answer: str, notation: str | None, accepted: bool) -> Review:
         return referee.review(position, answer, notation, accepted)

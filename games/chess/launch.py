@@ -63,12 +63,11 @@ def _on_cuda(device: torch.device) -> Launch:
 
     def launch(name: str, rows: int, arguments: list[Tensor | int]) -> bool:
         words = (rows, *_words(arguments))
+        types = (ctypes.c_int64,) * len(words)
         shape = (rows // _BLOCK + 1, 1, 1, _BLOCK, 1, 1)
         with torch.cuda.device(device):
             stream = torch.cuda.current_stream().cuda_stream
-            _checked(
-                driver.cuLaunchKernel(kernels[name], *shape, 0, stream, (words, (ctypes.c_int64,) * len(words)), 0)
-            )
+            _checked(driver.cuLaunchKernel(kernels[name], *shape, 0, stream, (words, types), 0))
         return False
 
     return launch

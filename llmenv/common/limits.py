@@ -21,8 +21,7 @@ def memory_advice(settings: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RunError) or not (
-            isinstance(error, MemoryError) or any(words in str(error).lower() for words in _NO_MEMORY)
-        ):
+        full = isinstance(error, MemoryError) or any(words in str(error).lower() for words in _NO_MEMORY)
+        if isinstance(error, RunError) or not full:
             raise
         raise RunError(f"out of memory: lower {settings}") from error

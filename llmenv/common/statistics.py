@@ -59,12 +59,8 @@ class Rate:
         return mean_bounds(self.successes, self.total, self.missing)
 
     def to_dict(self) -> dict[str, object]:
-        return {
-            "value": self.value,
-            "successes": self.successes,
-            "total": self.total,
-            "interval": [*self.interval],
-        } | ({"bounds": [*self.bounds]} if self.bounds else {})
+        found = {"value": self.value, "successes": self.successes, "total": self.total, "interval": [*self.interval]}
+        return {**found, **({"bounds": [*self.bounds]} if self.bounds else {})}
 
     def __str__(self) -> str:
         if self.value is None:

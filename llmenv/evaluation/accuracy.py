@@ -25,8 +25,8 @@ def centipawn_loss(engine: Analyst, groups: Sequence[Sequence[Record]], progress
         return drop if drop > 0 and best_move(before) != after.moves[-1] else 0
 
     means = []
-    with progress_bar("Centipawn loss", sum(map(len, groups)), progress) as bar:
+    with progress_bar("Centipawn loss", sum(map(len, groups)), progress) as advance:
         for group in filter(None, groups):
             means.append(fmean(map(loss, group)))
-            bar.advance(len(group))
+            advance(len(group))
     return mean(means, least=0)

@@ -191,13 +191,13 @@ def play_match(players: tuple[BasePlayer, BasePlayer], names: tuple[str, str], o
     file = LineWriter(settings.save_games, run.folder.file("games.pgn"))
     games = []
     texts = {}
-    with run.guarded(), closing(file), progress_bar("Games", settings.games, settings.progress) as bar:
+    with run.guarded(), closing(file), progress_bar("Games", settings.games, settings.progress) as advance:
         for game in play_games(players, names, openings, run.batch, settings):
             games.append(game)
             if file.paths:
                 texts[game.number] = game.text + "\n"
                 file.write(texts[game.number])
-            bar.advance()
+            advance()
     for path in file.paths:
         if texts and path.is_file():
             with run.optional():

@@ -91,14 +91,14 @@ def solve_puzzles(player: BasePlayer, game: Game, puzzles: Sequence[Puzzle], run
         run.guarded(),
         player.configured(attempts=1),
         closing(LineWriter(run.folder.file("puzzles.jsonl"))) as file,
-        progress_bar("Puzzles", len(puzzles), run.settings.progress) as bar,
+        progress_bar("Puzzles", len(puzzles), run.settings.progress) as advance,
     ):
         for number, outcome, reply in _attempt(player, game, puzzles, run.batch, run.settings.seed):
             outcomes[number] = outcome
             tally += count_replies([reply])
             position = puzzles[number].position._asdict()
             file.write(json.dumps({"number": number, **position, "rating": puzzles[number].rating, "outcome": outcome}))
-            bar.advance()
+            advance()
     tried = [Tried(puzzles[n], outcome) for n, outcome in sorted(outcomes.items()) if outcome != _FAILED]
     return Puzzles(tried, len(outcomes) - len(tried), len(puzzles) - len(tried), tally)
 

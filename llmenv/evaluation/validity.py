@@ -187,12 +187,12 @@ def measure_validity(player: BasePlayer, starts: Starts, samples: int, run: Run)
         run.guarded(),
         player.configured(legal_only=False, attempts=attempts, strict=True),
         closing(LineWriter(settings.save_answers, run.folder.file("answers.jsonl"))) as file,
-        progress_bar("Validity", len(starts) * asked, settings.progress) as bar,
+        progress_bar("Validity", len(starts) * asked, settings.progress) as advance,
     ):
         for number, answer in collect_answers(player, starts, samples, run.batch, settings.seed):
             if number not in answers:
                 unsaved.append(answer)
-                bar.advance()
+                advance()
             answers[number] = answer
             answered |= not answer.error
             while answered and unsaved:
@@ -209,12 +209,12 @@ def measure_validity(player: BasePlayer, starts: Starts, samples: int, run: Run)
 
 def _mass(player: BasePlayer, starts: Starts, batch: int, progress: bool) -> Estimate | None:
     masses: list[float] = []
-    with progress_bar("Legal mass", len(starts), progress) as bar:
+    with progress_bar("Legal mass", len(starts), progress) as advance:
         for rows in torch.arange(len(starts)).split(min(batch, 64)):
             if (found := player.legal_mass(starts.take(rows))) is None:
                 return None
             masses += found
-            bar.advance(len(rows))
+            advance(len(rows))
     return mean(masses, least=0, most=1)
 
 

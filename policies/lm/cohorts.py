@@ -51,9 +51,7 @@ class Cohorts:
     def _run(self, rows: list[int], tokens: np.ndarray, length: int, cache: dict[str, Any]) -> dict[int, Tensor]:
         ids = torch.from_numpy(tokens).to(self.model.device, torch.int64)
         features, out = self.model.plain_pass(ids, use_cache=True, logits_to_keep=1, **cache)
-        if (
-            self._argument
-            and (made := next((out[name] for name in _NAMES if out.get(name) is not None), None)) is not None
-        ):
+        made = next((out[name] for name in _NAMES if out.get(name) is not None), None)
+        if self._argument and made is not None:
             self._cohorts.append(_Cohort(rows, length, {self._argument: made}))
         return dict(zip(rows, features[:, -1], strict=True))

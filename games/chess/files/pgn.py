@@ -24,9 +24,8 @@ MAX_NESTING = 100
 _STANDARD = {"", "?", "standard", "chess", "normal", "classical", "from position", "fromposition"}
 _STANDARD |= {"regular", "orthodox", "classic", "standard chess", "normal chess", "regular chess", "setup", "none", "-"}
 _TAG = re.compile(r'\[\s*(\w[\w+#=:-]*+)\s*["“](.{0,4096}?)["”]\s*\]')
-_EPD_END = re.compile(
-    r"(?:(?<=\s[-a-h36])|(?<=\s[a-h][36]))\s++[A-Za-z][^;]*+;.*|\s*+;.*"
-)  # Operations, or a bare `;`.
+# Operations, or a bare `;`.
+_EPD_END = re.compile(r"(?:(?<=\s[-a-h36])|(?<=\s[a-h][36]))\s++[A-Za-z][^;]*+;.*|\s*+;.*")
 _TAG_START = re.compile(r'\[\s*\w++\s*["“]')
 _FIRST_MOVE = re.compile(r"1\s?\.\s*[a-hN♘♞]")
 _SPARE_BRACE = re.compile(r"(?:\\\{|[^{}])*+\}")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from llmenv.common.errors import InputError
 from llmenv.common.files.records import Records, Scan
-from llmenv.common.files.skips import Skips, parse_each
+from llmenv.common.files.skips import Skips
 from llmenv.common.files.tables import Fields, TextTable, cell, column_key, open_table
 from llmenv.common.files.text import HEAD_LINES, FilePath, Text, open_text
 from llmenv.common.quoting import quote
@@ -17,16 +17,7 @@ from llmenv.games.chess.files.puzzles import holds_puzzles, parse_epd_puzzle, pa
 from llmenv.games.puzzle import Puzzle
 from llmenv.games.record import Record
 
-_LICHESS_COLUMNS = [
-    "PuzzleId",
-    "FEN",
-    "Moves",
-    "Rating",
-    "RatingDeviation",
-    "Popularity",
-    "NbPlays",
-    "Themes",
-]
+_LICHESS_COLUMNS = ["PuzzleId", "FEN", "Moves", "Rating", "RatingDeviation", "Popularity", "NbPlays", "Themes"]
 _POSITION_COLUMNS = ("fen", "epd", "pgn", "moves")
 _UCI_LINE = re.compile(r"[a-h][1-8][a-h][1-8][qrbn]?\s+[a-h][1-8]")
 
@@ -42,7 +33,7 @@ def read_games(path: FilePath, *, strict: bool = False, skips: Skips | None = No
         if start is None or not resembles_pgn(text.head[start]):
             raise InputError(f"{text.name}: not PGN: it starts with neither a tag nor a first move")
         skips = Skips(strict=True) if strict else skips
-        yield from parse_each(text.name, scan_games(text.lines(start)), parse_game, skips, "game")
+        yield from Scan(scan_games(text.lines(start)), parse_game, "game").parse_all(text.name, skips)
 
 
 def read_records(path: FilePath, *, skips: Skips | None = None) -> Records[tuple[Record, bool]]:

@@ -206,11 +206,8 @@ def _opening_words(board: chess.Board, text: str) -> str | None:
     introduction, colon, rest = text.partition(":")
     if colon and len(introduction) < 100 and not leading_line(introduction).words:
         line = leading_line(rest)
-        if (
-            len(line.words) < 2
-            or line.plies[0] is None
-            or doubted_before(board, text, len(introduction), labelled=True)
-        ):
+        numbered = len(line.words) > 1 and line.plies[0] is not None
+        if not numbered or doubted_before(board, text, len(introduction), labelled=True):
             return None
         text = rest
     line = leading_line(text)

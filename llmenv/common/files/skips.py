@@ -1,14 +1,10 @@
 """Counting and reporting a file's bad records."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from llmenv.common.errors import InputError
-
-Raw = TypeVar("Raw")
-Parsed = TypeVar("Parsed")
 
 EXAMPLES = 5
 
@@ -57,50 +53,3 @@ class Skips:
         """Issue the summary as a warning, if anything was skipped."""
         if self.count:
             warnings.warn(self.summary(), stacklevel=3)
-
-
-def parse_valid(
-    file: str,
-    records: Iterable[tuple[int, Raw | InputError]],
-    parse: Callable[[int, Raw], Parsed],
-    report: Callable[[Skip], None],
-) -> Iterator[Parsed]:
-    """Parse numbered records, and report those that are an `InputError` or whose parsing raises one."""
-    for line, record in records:
-        try:
-            if isinstance(record, InputError):
-                raise record
-            parsed = parse(line, record)
-        except InputError as error:
-            report(Skip(file, line, str(error)))
-        else:
-            yield parsed
-
-
-def parse_each(
-    file: str,
-    records: Iterable[tuple[int, Raw | InputError]],
-    parse: Callable[[int, Raw], Parsed],
-    skips: Skips | None,
-    noun: str,
-) -> Iterator[Parsed]:
-    """Parse a file's records. Bad ones go to `skips`, or else into a warning. A file with no valid one is an error."""
-    counted = Skips() if skips is None else skips
-    first_bad: Skip | None = None
-    found = False
-
-    def report(skip: Skip) -> None:
-        nonlocal first_bad
-        counted.add(skip)
-        first_bad = first_bad or skip
-
-    try:
-        for parsed in parse_valid(file, records, parse, report):
-            found = True
-            yield parsed
-    finally:  # A caller that stops early has lost records too.
-        if skips is None and found:
-            counted.warn()
-    if not found:
-        detail = f"; line {first_bad.line}: {first_bad.cause}" if first_bad else ""
-        raise InputError(f"{file}: no usable {noun}{detail}")

@@ -109,9 +109,9 @@ class Tournament:
         players = (self.seat(pairing[0]), self.seat(pairing[1]))
         batch = settings.batch or min(player.batch for player in players)
         openings = find_openings(self.game, settings, Skips())
-        with progress_bar(f"Match {self._matches}", settings.games, settings.progress) as bar:
+        with progress_bar(f"Match {self._matches}", settings.games, settings.progress) as advance:
             for game in play_games(players, pairing, openings, batch, settings, rated=True):
                 self.games[pairing].append(replace(game, number=game.number + done, opening=game.opening + done))
                 if self.file.paths:
                     self.file.write(game.text + "\n")
-                bar.advance()
+                advance()

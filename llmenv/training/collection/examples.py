@@ -26,6 +26,7 @@ from llmenv.games.player import BasePlayer
 from llmenv.games.puzzle import Puzzle
 from llmenv.games.record import Record
 from llmenv.games.starts import Starts
+from llmenv.games.stateful import Stateful
 from llmenv.policies.players import pick_best
 from llmenv.training.collection.positions import Pools
 from llmenv.training.config.settings import WarmupConfig
@@ -42,15 +43,11 @@ class Targets(NamedTuple):
     shares: Tensor  # [N, M]
 
 
-class TargetSource(ABC):
+class TargetSource(Stateful, ABC):
+    """Draws batches of warm-up targets. Most sources depend on the seed alone, and have no state to save."""
+
     @abstractmethod
     def draw(self, seed: int) -> Targets: ...
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
-        """Most sources follow from the seed alone."""
 
 
 class Line(NamedTuple):
@@ -71,9 +68,9 @@ class GameFile(TargetSource):
         # A puzzle is read as a position and at most the opponent's move, which is the mistake to punish.
         self.puzzles = not whole_game and first.start is not None and len(first.moves) <= 1
         if self.puzzles:
-            lines = map(_solution, sample(game.read_puzzles(path, skips), MAX_GAMES, seed=0))
+            lines = (_solution(puzzle) for puzzle in sample(game.read_puzzles(path, skips), MAX_GAMES, seed=0))
         else:
-            lines = map(_whole, game.read(path, skips))
+            lines = (Line(record, range(len(record.moves))) for record, _ in game.read(path, skips))
         games = reservoir(self._distinct(lines), MAX_GAMES, seed=0)
         self.train = [line for line, held_out in games if not held_out]
         self.held_out = [line for line, held_out in games if held_out]
@@ -114,10 +111,6 @@ class GameFile(TargetSource):
                 seen.add(digest)
                 line = Line(Record(record.start, tuple(map(intern, record.moves))), plies)
                 yield line, int.from_bytes(digest) % 20 == 0
-
-
-def _whole(read: tuple[Record, bool]) -> Line:
-    return Line(read[0], range(len(read[0].moves)))
 
 
 def _solution(puzzle: Puzzle) -> Line:

@@ -53,6 +53,7 @@ class Opponents(BasePlayer):
         self.weights = config.weights or (1.0,) * len(players)
         self.promote_at = config.promote_at
         self.league = league
+        self._copies = () if league is None else league.copies
         self.active = min(1, len(players)) if config.promote_at else len(players)
         self._tally = [0.0, 0.0]  # Points and games.
 
@@ -65,9 +66,8 @@ class Opponents(BasePlayer):
             return self.players[0](games, mask)
         *bounds, total = accumulate(self.weights[: self.active])
         draw = noise.uniform(noise.mix(games.key, _OPPONENT)) * total
-        return _dispatch(
-            self.players[: self.active], torch.stack([draw > bound for bound in bounds]).sum(0), games, mask
-        )
+        choice = torch.stack([draw > bound for bound in bounds]).sum(0)
+        return _dispatch(self.players[: self.active], choice, games, mask)
 
     def begin(self, iteration: int) -> None:
         if self.league is not None:
@@ -83,17 +83,14 @@ class Opponents(BasePlayer):
             self._tally = [0.0, 0.0]
 
     def state_dict(self) -> dict[str, Any]:
-        copies = [trained_weights(player.model) for player in self._copies()]
+        copies = [trained_weights(player.model) for player in self._copies]
         return {"copies": copies, "active": self.active, "tally": self._tally}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.active = state["active"]
         self._tally = state["tally"]
-        for player, weights in zip(self._copies(), state["copies"], strict=True):
+        for player, weights in zip(self._copies, state["copies"], strict=True):
             copy_weights(weights, player.model)
-
-    def _copies(self) -> Sequence[ModelPlayer]:
-        return () if self.league is None else self.league.copies
 
 
 def _dispatch(players: Sequence[BasePlayer], choice: Tensor, games: Games, mask: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """A run's reward terms beyond the game's own: checks, shaping, a search's or an engine's opinion, and puzzles."""
 
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
@@ -12,6 +11,7 @@ from llmenv.common.files.records import sample
 from llmenv.common.files.skips import Skips
 from llmenv.games.game import Game
 from llmenv.games.history import MARKS
+from llmenv.games.rows import Rows
 from llmenv.games.starts import Starts
 from llmenv.games.state import State
 from llmenv.policies.search import search
@@ -37,39 +37,37 @@ def tensor_terms(config: RewardConfig) -> dict[str, Term]:
     return {name: term for name, term in terms.items() if term.weight}
 
 
-def shaping(turns: Transition) -> Tensor:
+def shaping(step: Transition) -> Tensor:
     """The potential after a move and its reply, less the one before. A finished game's is its result × the limit.
 
     The sum over a game thus depends on its start and its result alone, and no position is worth more than a win.
     """
-    games = turns.games
-    rows = games.rows(turns.changed)
-    nothing = torch.zeros_like(turns.result)
-    if rows.empty:
-        return nothing
+    games = step.games
 
-    def potential(state: State) -> Tensor:
+    def potential(state: State, rows: Rows) -> Tensor:
         lead = games.game.advantage(state) * torch.where(state.turn == rows.take(games.side), 1, -1)
         return lead.clamp(-POTENTIAL_LIMIT, POTENTIAL_LIMIT)
 
-    after = torch.where(
-        rows.take(games.terminated), POTENTIAL_LIMIT * rows.take(turns.result), potential(games.states(rows))
-    )
-    return rows.put(nothing, after - potential(rows.take(turns.before)))
+    def change(rows: Rows) -> Tensor:
+        final = POTENTIAL_LIMIT * rows.take(step.result)
+        after = torch.where(rows.take(games.terminated), final, potential(games.states(rows), rows))
+        return after - potential(rows.take(step.before), rows)
+
+    return step.pay(step.changed, change)
 
 
-def regret(turns: Transition) -> Tensor:
+def regret(step: Transition) -> Tensor:
     """By how many pawns one ply of search finds a legal move worse than the best, negated."""
-    games = turns.games
-    rows = games.rows(turns.legal)
-    nothing = torch.zeros_like(turns.result)
-    if rows.empty:
-        return nothing
-    before = rows.take(turns.before)
-    moves = games.game.all_legal(before) if games.compact else games.game.legal(before, games.game.max_legal)
-    scores = search(games.game, before, moves, 1, games.compact)
-    chosen = scores.masked_fill(moves != rows.take(turns.entry)[:, None] // MARKS, -torch.inf).amax(1)
-    return rows.put(nothing, (chosen - scores.amax(1)).clamp(min=-MAX_REGRET))
+    games = step.games
+
+    def shortfall(rows: Rows) -> Tensor:
+        before = rows.take(step.before)
+        moves = games.game.all_legal(before) if games.compact else games.game.legal(before, games.game.max_legal)
+        scores = search(games.game, before, moves, 1, games.compact)
+        chosen = scores.masked_fill(moves != rows.take(step.entry)[:, None] // MARKS, -torch.inf).amax(1)
+        return (chosen - scores.amax(1)).clamp(min=-MAX_REGRET)
+
+    return step.pay(step.legal, shortfall)
 
 
 class EngineReward:
@@ -77,9 +75,7 @@ class EngineReward:
 
     def __init__(self, game: Game, command: str, count: int) -> None:
         self.engines = [game.open_engine(command) for _ in range(count)]
-        self._chances: list[Callable[[str], float]] = [
-            lru_cache(_CACHED // count)(each.chance) for each in self.engines
-        ]
+        self._chances = [lru_cache(_CACHED // count)(each.chance) for each in self.engines]
         self._threads = ThreadPoolExecutor(count)
 
     def __call__(self, turns: list[PlayedMove]) -> list[float]:

@@ -36,10 +36,8 @@ def make_optimizers(
         factorised = [FactorisedAdam(embedding, features)]
     inner = {name for name, weight in weights.items() if weight.ndim == 2 and any(map(str.isdigit, name.split(".")))}
     matrices = [weight for name, weight in weights.items() if name in inner]
-    others: dict[str, Any] = {
-        "params": [weight for name, weight in weights.items() if name not in inner],
-        "weight_decay": 0.0,
-    }
+    rest = [weight for name, weight in weights.items() if name not in inner]
+    others: dict[str, Any] = {"params": rest, "weight_decay": 0.0}
     options: dict[str, Any] = {"betas": _BETAS, "weight_decay": config.weight_decay, "fused": True}
     if config.name == "muon":
         return [Muon(matrices, config.weight_decay), torch.optim.AdamW([others], **options), *factorised]

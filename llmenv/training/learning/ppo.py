@@ -41,9 +41,8 @@ class PPO:
         config = self.config
         steps = trajectory.steps()
         reference = None if self.reference is None else self._score(steps, self.reference)
-        mismatch = (
-            self._correct_for_sampler(trajectory, steps) if config.importance_cap and self.learner.actor.bf16 else {}
-        )
+        corrected = config.importance_cap and self.learner.actor.bf16
+        mismatch = self._correct_for_sampler(trajectory, steps) if corrected else {}
         loss = partial(ppo_loss, config, trajectory, reference)
         extras = {"legality": config.legality > 0, "entropy": config.entropy > 0}
         (most,) = self.learner.world.max([len(steps.trees)])
@@ -65,7 +64,7 @@ class PPO:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.reference is None:
             return
-        # Version 1 stored none under LoRA: its reference was the model without the adapter.
+        # A version 1 checkpoint has no reference under LoRA, where it is the model without the adapter.
         zeros = {name: weight * ("lora_" not in name) for name, weight in trained_weights(self.reference).items()}
         copy_weights(state["reference"] or zeros, self.reference)
 

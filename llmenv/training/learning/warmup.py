@@ -31,7 +31,7 @@ class Examples(NamedTuple):
     words: Tensor  # [N, M]
     shares: Tensor  # [N, M]
 
-    def take(self, index: Tensor) -> "Examples":
+    def take(self, index: Tensor | slice) -> "Examples":
         return Examples(*(column[index] for column in self))
 
 
@@ -58,7 +58,7 @@ class Warmup:
             self.learner.sync_weights()  # The model may play in the draw.
             self._unused = self._tokenize(self.source.draw(derive(self.seed, step)))
         trajectory = self._arrange(self._unused.take(torch.arange(self.batch) % len(self._unused.sizes)), step)
-        self._unused = Examples(*(column[self.batch :] for column in self._unused))
+        self._unused = self._unused.take(slice(self.batch, None))
         steps = trajectory.steps()
         means = self.learner.accumulate(steps, self.sampling, steps.trees, partial(_cross_entropy, trajectory))
         norm = self.learner.step(lr, means["loss"])
@@ -118,7 +118,7 @@ class Warmup:
             if self._end:
                 rng.shuffle(answers)
             for number, (spelling, share) in enumerate(answers):
-                answer = spelling + self._end * (number < _ENDINGS)
+                answer = spelling + self._end if number < _ENDINGS else spelling
                 if answer[:-1] not in places:
                     places |= {answer[: n + 1]: place for n, place in enumerate(trie.branch(size, answer[:-1]))}
                 steps += [(*places[answer[:n]], token) for n, token in enumerate(answer)]

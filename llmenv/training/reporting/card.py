@@ -12,6 +12,7 @@ from llmenv.training.config.recipe import flatten
 from llmenv.training.config.settings import TrainConfig
 from llmenv.training.reporting.result import TrainResult
 
+_MIRRORED = " The second player sees the board, and names squares, as if it were the first."
 _CARD = """\
 ---
 {metadata}
@@ -80,9 +81,7 @@ def model_card(config: TrainConfig, player: ModelPlayer, result: TrainResult) ->
         game=game.name,
         origin=f"`{base}`" if base else "random weights",
         format=renderer.name or "custom",
-        mirrored=" The second player sees the board, and names squares, as if it were the first."
-        if renderer.notation.mirrored
-        else "",
+        mirrored=_MIRRORED if renderer.notation.mirrored else "",
         table=result.table().markdown(),
         caption=result.caption().replace(config.evaluation.opponent, _public(config.evaluation.opponent)),
         prompt="".join(map(vocabulary.shown, prompt)),

@@ -28,11 +28,11 @@ def plot_curves(history: list[dict[str, Any]], path: Path) -> None:
 
     lines = {phase: [line for line in history if line["phase"] == phase] for phase in (*_STEPS, "evaluation")}
     finished = [line for line in lines["ppo"] if line.get("episodes")]
-    whole_games = any(line["episode_length"] > 1 for line in finished)
+    games = finished if any(line["episode_length"] > 1 for line in finished) else []
     held_out = [line for line in lines["evaluation"] if "draws" in line]
-    panels = [("Training games", finished, _RESULTS)] if whole_games else []
+    panels = [("Training games", games, _RESULTS)] if games else []
     for phase, key, title in _CURVES:
-        shown = finished * whole_games if key.startswith("episode") else lines[phase]
+        shown = games if key.startswith("episode") else lines[phase]
         # The KL is measured before each gradient step, so with one step a batch it shows only rounding.
         if len({line[key] for line in shown}) > (len(shown) > 1) and (key != "kl" or shown[0]["updates"] > 1):
             panels.append((title, shown, {key: _BLUE}))
@@ -55,13 +55,8 @@ def _plot_stages(axes: Any, lines: list[dict[str, Any]]) -> None:
     for key, color in _RESULTS.items():
         shares = np.array([line[key] for line in stages.values()])
         bars = axes.bar([STAGES[stage] for stage in stages], shares, bottom=bottom, color=color)
-        axes.bar_label(
-            bars,
-            [f"{key} {share:.0%}" * bool(share > 0.07) for share in shares],
-            label_type="center",
-            color="white",
-            fontsize=8,
-        )
+        labels = [f"{key} {share:.0%}" if share > 0.07 else "" for share in shares]
+        axes.bar_label(bars, labels, label_type="center", color="white", fontsize=8)
         bottom += shares
     axes.set_ylim(0, 1)
     axes.tick_params(axis="x", labelsize=9)

@@ -21,6 +21,11 @@ Metrics = dict[str, Any]
 
 METRICS = "metrics.jsonl"
 _RESULTS = "won {wins:.0%}  drawn {draws:.0%}  lost {losses:.0%}  "
+_LINES = {
+    "warmup": "loss {loss:.3f}",
+    "ppo": "legal {legal_rate:.0%}  reward {reward:+.2f}  variety {variety:.1f} bits  {tokens_per_second:.0f} tokens/s",
+    "evaluation": "legal {legal_rate:.0%} on unseen positions, with {variety:.1f} distinct moves in each",
+}
 _RECENT = 10  # Iterations whose games a line of progress counts.
 _PAUSE = 10.0  # Seconds between lines of progress.
 
@@ -48,9 +53,8 @@ class Monitor:
         size = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         budget = f"{config.iterations} iterations" if config.minutes is None else f"{config.minutes:g} minutes"
         name = config.model.name or "the built-in model"
-        self.say(
-            "\n".join([f"Training {name} ({size / 1e6:.1f}M weights) for {budget}, in {self.folder.path}", *remarks])
-        )
+        first = f"Training {name} ({size / 1e6:.1f}M weights) for {budget}, in {self.folder.path}"
+        self.say("\n".join([first, *remarks]))
 
     def log(self, metrics: Metrics, progress: float) -> None:
         self.lines += 1
@@ -86,27 +90,15 @@ class Monitor:
         return [json.loads(line) for line in kept]
 
     def _describe(self, metrics: Metrics) -> str:
-        if metrics["phase"] == "warmup":
-            return f"loss {metrics['loss']:.3f}"
-        if metrics["phase"] == "evaluation":
-            games = _RESULTS.format(**metrics) if "draws" in metrics else ""
-            return (
-                games
-                + "legal {legal_rate:.0%} on unseen positions, with {variety:.1f} distinct moves in each".format(
-                    **metrics
-                )
-            )
+        text = _LINES[metrics["phase"]].format(**metrics)
+        if metrics["phase"] != "ppo":
+            return _RESULTS.format(**metrics) + text if "draws" in metrics else text
         recent = [line for line in self.history[-_RECENT:] if line.get("episodes")]
-        games = ""
-        if any(line["episode_length"] > 1 for line in recent):
-            weights = [line["episodes"] for line in recent]
-            games = _RESULTS.format(
-                **{key: fmean([line[key] for line in recent], weights) for key in ("wins", "draws", "losses")}
-            )
-        rest = (
-            "legal {legal_rate:.0%}  reward {reward:+.2f}  variety {variety:.1f} bits  {tokens_per_second:.0f} tokens/s"
-        )
-        return games + rest.format(**metrics)
+        if all(line["episode_length"] <= 1 for line in recent):
+            return text
+        weights = [line["episodes"] for line in recent]
+        shares = {key: fmean([line[key] for line in recent], weights) for key in ("wins", "draws", "losses")}
+        return _RESULTS.format(**shares) + text
 
     def log_game(self, game: str, iteration: int) -> None:
         if game and self.main:

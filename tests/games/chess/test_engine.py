@@ -4,6 +4,7 @@ import shlex
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import chess
@@ -13,7 +14,7 @@ import torch
 from llmenv.catalog import find_game
 from llmenv.common.errors import InputError, RunError
 from llmenv.games import Games, Record, Starts
-from llmenv.games.chess.engine import Engine, EngineScore
+from llmenv.games.chess.engine import Engine
 from tests.support.stockfish import needs_stockfish
 
 MATE_IN_ONE = "6k1/5ppp/8/8/8/8/8/R3K3 w - - 0 1"
@@ -51,28 +52,29 @@ def fake(tmp_path):
 
 @needs_stockfish
 def test_scores_are_for_the_side_to_move():
-    with Engine(depth=6) as engine:
-        assert engine.score(Record(MATE_IN_ONE)) == EngineScore(None, 1)
-        assert engine.score(Record(MATE_IN_ONE, ("a1a8",))).capped() == -1000
-        assert engine.score(Record("7k/5Q2/6K1/8/8/8/8/8 b - - 0 1")) == EngineScore(0)
+    with closing(Engine("stockfish,depth=6")) as engine:
+        assert engine.centipawns(Record(MATE_IN_ONE), 5000) == 5000
+        assert engine.centipawns(Record("k7/8/1K6/8/8/8/8/7R b - - 0 1"), 5000) == -5000
+        assert engine.centipawns(Record(MATE_IN_ONE, ("a1a8",)), 1000) == -1000
+        assert engine.centipawns(Record("7k/5Q2/6K1/8/8/8/8/8 b - - 0 1"), 1000) == 0
         queen_hangs = Record(None, ("e2e4", "d7d5", "d1g4"))
-        assert engine.score(queen_hangs).capped() > 300
-        assert engine.score(Record(None, (*queen_hangs.moves, "c8g4"))).capped() < -300
+        assert engine.centipawns(queen_hangs, 1000) > 300
+        assert engine.centipawns(Record(None, (*queen_hangs.moves, "c8g4")), 1000) < -300
 
 
 @needs_stockfish
 def test_a_score_does_not_depend_on_earlier_searches():
-    with Engine.parse("uci:stockfish,nodes=3000,Hash=1") as engine:
-        first = engine.score(Record())
-        engine.score(Record(None, ("e2e4",)))
-        assert engine.score(Record()) == first
+    with closing(Engine("uci:stockfish,nodes=3000,Hash=1")) as engine:
+        first = engine.centipawns(Record(), 1000)
+        engine.centipawns(Record(None, ("e2e4",)), 1000)
+        assert engine.centipawns(Record(), 1000) == first
 
 
 @needs_stockfish
 def test_the_player_moves_only_on_its_rows():
     game = find_game("chess")
     games = Games(game, 2, Starts.of(game, [None, MATE_IN_ONE]), in_order=True)
-    with Engine.parse("stockfish,depth=4") as engine:
+    with closing(Engine("stockfish,depth=4")) as engine:
         moves = engine(games, torch.tensor([False, True]))
     assert [game.notation("uci").words[move] for move in moves] == ["", "a1a8"]
 
@@ -92,7 +94,7 @@ def test_the_player_moves_only_on_its_rows():
 )
 def test_an_unusable_engine_is_bad_input(text, cause):
     with pytest.raises(InputError, match=cause):
-        Engine.parse(text)
+        Engine(text)
 
 
 @pytest.mark.parametrize(

@@ -142,8 +142,8 @@ def test_first_tries_are_saved_before_their_retries():
 
 @needs_stockfish
 def test_a_judge_that_dies_takes_no_other_measure_with_it(monkeypatch, capsys):
-    score = Engine.score
-    monkeypatch.setattr(Engine, "score", lambda self, record: (self.close(), score(self, record))[1])
+    score = Engine.centipawns
+    monkeypatch.setattr(Engine, "centipawns", lambda self, *args: (self.close(), score(self, *args))[1])
     assert main(["eval", "greedy", "--limit=2", "--games=2", "--max-moves=3", "--engine=stockfish", "--json"]) == 1
     out, err = capsys.readouterr()
     assert (json.loads(out)["games"]["total"], json.loads(out)["validity"]["centipawn_loss"]) == (2, None)
