@@ -1,4 +1,4 @@
-"""`check_game`: what a game gets wrong, in plain words."""
+"""`check_game` tests a game against the contract, and explains the first violation."""
 
 import random
 from collections.abc import Iterator
@@ -188,7 +188,7 @@ class _Checker:
                 self._every(state, (cells >= 0) & (cells < len(style.symbols)), f"a cell has no symbol in {name!r}")
 
     def _on_device(self, state: State) -> None:
-        """The meta device holds no values, so any read fails on it."""
+        """Check that the rules never read tensors on the host: on the meta device, any read fails."""
         with self._calling("running without reading tensors on the host (set `on_host = True` if the rules must)"):
             game, state = self.game.to("meta"), state.to(torch.device("meta"))
             moves = game.legal(state, game.max_legal)

@@ -28,7 +28,7 @@ NO_MOVE = 0
 
 
 class Ending(NamedTuple):
-    """One way for a game to be over."""
+    """A way in which a game ends, such as checkmate."""
 
     name: str
     value: float
@@ -40,10 +40,10 @@ UNFRAMED = "legal, but not in the format"
 
 
 class Review(NamedTuple):
-    """What can be said about a player's answer, beyond whether the env accepts it."""
+    """The diagnosis of a player's answer: why it fails, and which move it means."""
 
     answer: str
-    """In a form that needs no format to be understood."""
+    """The answer without the format's markers, in the real board's coordinates."""
     reason: str
     """Why it fails, if it does."""
     explanation: str = ""
@@ -80,12 +80,12 @@ class Game(ABC, Generic[S]):
     @property
     @abstractmethod
     def notations(self) -> Mapping[str, Notation]:
-        """By name. The first is the one that people read."""
+        """The notations by name. The first is the readable one: SAN in chess."""
 
     @property
     @abstractmethod
     def formats(self) -> Mapping[str, Style]:
-        """By name. The first is the default."""
+        """The prompt formats by name. The first is the default."""
 
     @abstractmethod
     def parse(self, texts: Sequence[str | None]) -> S:
@@ -144,7 +144,7 @@ class Game(ABC, Generic[S]):
         raise NotImplementedError(f"{self.name} has no grid")
 
     def render(self, state: S) -> list[str]:
-        """Each position as people would draw it in a terminal."""
+        """Each position as a text diagram."""
         return self.describe(state)
 
     def draw(self, state: S) -> list[str]:
@@ -152,11 +152,11 @@ class Game(ABC, Generic[S]):
         return [f"<pre>{escape(text)}</pre>" for text in self.render(state)]
 
     def fingerprint(self, state: S) -> Tensor:
-        """[B] A number that is the same for equal positions."""
+        """[B] A hash of each position."""
         return torch.tensor([crc32(text.encode()) for text in self.describe(state)], device=self.device)
 
     def export(self, record: Record, result: float | None, tags: Mapping[str, str]) -> str:
-        """A game as people save it. `result` is the first player's, or None if the game is unfinished."""
+        """A game in its file format. `result` is the first player's, or None if the game is unfinished."""
         return " ".join(([] if record.start is None else [f"[{record.start}]"]) + list(record.moves))
 
     def read(self, path: Path, skips: Skips | None) -> Iterator[tuple[Record, bool]]:
@@ -175,7 +175,7 @@ class Game(ABC, Generic[S]):
         raise InputError(f"a UCI engine plays chess, not {self.name}")
 
     def review(self, position: str, answer: str, notation: str | None, accepted: bool) -> Review:
-        """Look into an `answer` in `notation`, which the env has `accepted` or not."""
+        """Diagnose an `answer` in `notation`, which the env has `accepted` or not."""
         if accepted:
             return Review(answer, UNFRAMED)
         if move := int(self.find_moves(self.parse([position]), [answer], notation)):
@@ -238,7 +238,7 @@ class Game(ABC, Generic[S]):
         ]
 
     def notation(self, name: str | None = None) -> Notation:
-        """A notation by name, or the one that people read."""
+        """A notation by name, or the readable one."""
         if name is None:
             return next(iter(self.notations.values()))
         if name not in self.notations:

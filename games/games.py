@@ -239,7 +239,7 @@ class Games(Stateful):
         ]
 
     def export(self, tags: Sequence[dict[str, str]] | None = None) -> list[str]:
-        """Each game as people save it (PGN in chess), with optional `tags` for each."""
+        """Each game in its file format (PGN in chess), with optional `tags` for each."""
         texts = []
         columns = zip(self.records(), self.result(0).tolist(), self.endings(), strict=True)
         for row, (record, result, ending) in enumerate(columns):

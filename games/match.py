@@ -1,4 +1,4 @@
-"""Two players at a batch of boards."""
+"""Plays turns and whole games between two players, on a batch."""
 
 from collections.abc import Iterator
 

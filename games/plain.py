@@ -1,4 +1,4 @@
-"""Games that are plain Python objects: their contract, and a checked look at one position."""
+"""The contract for a game that is a plain Python class, and checked calls of its methods."""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -32,7 +32,7 @@ NewGame = Callable[[], PlainGame]
 
 
 class View(NamedTuple):
-    """All that a position tells about itself."""
+    """A position's legal moves, outcome and drawing."""
 
     moves: Line
     """Sorted, so that a game may list them in any order. Empty once the game is over."""
@@ -71,7 +71,7 @@ def advance(position: PlainGame, line: Line, move: str) -> None:
 
 
 def look(position: PlainGame, line: Line) -> View:
-    """What the position after `line` says. An answer that breaks the contract raises `InputError`."""
+    """The `View` of the position after `line`. An answer that breaks the contract raises `InputError`."""
     try:
         outcome, drawing = position.outcome(), position.render()
         moves = position.legal_moves() if outcome is None else ()

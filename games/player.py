@@ -1,4 +1,4 @@
-"""Whatever chooses whole moves."""
+"""The interface of players, and the record of one reply."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ from llmenv.games.starts import Starts
 
 
 class Player(Protocol):
-    """Whatever chooses whole moves. One that reads tensors on the host sets `on_host = True`."""
+    """A function that chooses a move for each game. One that reads tensors on the host sets `on_host = True`."""
 
     def __call__(self, games: Games, mask: Tensor) -> Tensor:
         """[B] A legal move where `mask` [B] is true, or `NO_MOVE` to resign. Other rows are ignored."""
@@ -27,7 +27,7 @@ class Reply(NamedTuple):
     """One try at a move."""
 
     text: str
-    """As the player wrote it."""
+    """The text as the player wrote it."""
     answer: str
     """The part where its format has the move, or all of it if the markers are missing."""
     move: int = NO_MOVE
@@ -60,7 +60,7 @@ class Reply(NamedTuple):
 
 
 class ReplyLog(Protocol):
-    """Where a player's replies are kept, so that none has to be asked for twice."""
+    """A store of replies, so that none is requested twice."""
 
     def recall(self, key: int) -> Reply | None: ...
 
@@ -74,17 +74,17 @@ Ask = Callable[[Games, Tensor, Tensor], Iterator[tuple[int, Reply]]]
 
 
 class BasePlayer(ABC):
-    """A `Player` with all that evaluation, training and play ask of one, so that none asks what kind it is."""
+    """The base class of players, with the methods that evaluation, training and play use."""
 
     on_host = False
     game: Game | None = None
     """The game that it was made for, if it cannot play any."""
     notation: str | None = None
-    """Of its answers."""
+    """The notation of its answers."""
     batch = 512
-    """Rows that it is best given at once."""
+    """Preferred batch size."""
     samples = 8
-    """First tries that an evaluation asks for in each position, unless told otherwise."""
+    """The default number of samples a position in an evaluation."""
     settings: tuple[str, ...] = ()
     """The attributes that `configured` may change, beside `journal`."""
     seeded = False
@@ -155,12 +155,12 @@ class BasePlayer(ABC):
         return None
 
     def setup(self) -> dict[str, Any]:
-        """What a reader of its results needs to know about it."""
+        """Its settings, as results report them."""
         return {}
 
     @contextmanager
     def configured(self, **values: Any) -> Iterator[None]:
-        """Change `settings` for a while. A value of None, or a setting that it lacks, is passed over."""
+        """Change `settings` inside a `with` block. A value of None, or a setting that it lacks, is ignored."""
         known = (*self.settings, "journal")
         changes = {name: value for name, value in values.items() if value is not None and name in known}
         before = {name: getattr(self, name) for name in changes}
@@ -175,7 +175,7 @@ class BasePlayer(ABC):
 
 
 class Analyst(Protocol):
-    """An engine, as a judge of positions."""
+    """An engine that scores positions."""
 
     @property
     def name(self) -> str: ...
@@ -212,5 +212,5 @@ class _FunctionPlayer(BasePlayer):
 
 
 def as_player(player: Player) -> BasePlayer:
-    """A user's function, wrapped once, where it enters."""
+    """The player itself, or a `BasePlayer` that wraps a plain function."""
     return player if isinstance(player, BasePlayer) else _FunctionPlayer(player)

@@ -1,4 +1,4 @@
-"""A game written down in plain strings, for everything that runs on the host."""
+"""A game as plain strings, for code that runs on the host."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Doing work for some rows of a batch only."""
+"""Computes on a masked subset of a batch."""
 
 from typing import TypeVar
 
@@ -23,7 +23,7 @@ class Rows:
 
     @property
     def empty(self) -> bool:
-        """Whether the work is known to be needless."""
+        """Whether the selection is known to be empty."""
         return self.index is not None and self.index.shape[0] == 0
 
     def take(self, batch: Batch) -> Batch:

@@ -222,5 +222,5 @@ def _check_sample(plies: tuple[int, int], count: int) -> None:
 
 
 def names_a_position(text: object) -> bool:
-    """Whether an option that takes a file was given one position instead."""
+    """Whether `text` is a position rather than the name of a file."""
     return isinstance(text, str) and " " in text and not (Path(text).suffix or os.path.exists(text))  # noqa: PTH110

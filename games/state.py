@@ -10,7 +10,7 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class State:
-    """What every game says about a position. A game adds its own fields, all with the batch first."""
+    """A batch of positions, with the fields that all games have. A game adds its own, all with the batch first."""
 
     ply: Tensor
     """[B] Plies since the initial position. The first player moves on even plies."""

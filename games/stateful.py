@@ -1,4 +1,4 @@
-"""State that lasts from one step to the next, in a form that can be saved."""
+"""A mixin that saves and restores an object's state."""
 
 from dataclasses import replace
 from typing import Any, ClassVar

@@ -1,4 +1,4 @@
-"""Players that need nothing but the rules. They run on the device."""
+"""The random and the greedy player, which run on the device."""
 
 import torch
 from torch import Tensor

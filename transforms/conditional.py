@@ -1,4 +1,4 @@
-"""Any TorchRL transform, for the rows that moved only."""
+"""Applies any TorchRL transform only to the rows that moved."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager

@@ -1,4 +1,4 @@
-"""Cutting games short."""
+"""The transform that truncates long games."""
 
 import torch
 from tensordict import TensorDictBase

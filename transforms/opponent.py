@@ -1,4 +1,4 @@
-"""The other side of the board."""
+"""The transform that plays the opponent's moves."""
 
 import torch
 from tensordict import TensorDictBase

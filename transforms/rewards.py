@@ -1,4 +1,4 @@
-"""Reward terms. Each has a name, a weight, and a function of a batch of turns."""
+"""Reward terms. Each has a name, a weight, and a function of one step of a batch."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -18,14 +18,14 @@ from llmenv.games.state import State
 
 
 class PlayedMove(NamedTuple):
-    """A legal move by the agent, in plain strings."""
+    """A legal move by the agent, in plain strings. A user's reward function gets one as `turn`."""
 
     position: str
-    """Before the move: a FEN in chess."""
+    """The position before the move: a FEN in chess."""
     move: str
-    """As people write it: SAN in chess."""
+    """The move in the game's readable notation: SAN in chess."""
     next_position: str
-    """After the move, and before any reply."""
+    """The position after the move, and before any reply."""
     history: tuple[str, ...]
     """The earlier moves, written as `move` is."""
     record: Record
@@ -38,7 +38,7 @@ class Transition(NamedTuple):
     """One step of a batch, from the agent's side. Each tensor is [B]."""
 
     games: Games
-    """As they stand after the move and any reply."""
+    """The games after the move and any reply."""
     before: State
     played: Tensor
     """The plies that each game had before the move."""
@@ -61,7 +61,7 @@ class Transition(NamedTuple):
         return nothing if rows.empty else rows.put(nothing, reward(rows))
 
     def on_host(self) -> list[PlayedMove]:
-        """The `legal` rows."""
+        """The moves of the `legal` rows, in plain strings."""
         game = self.games.game
         index = self.legal.nonzero().flatten()
         before = self.before.take(index)
@@ -82,7 +82,7 @@ class Transition(NamedTuple):
 class Term(NamedTuple):
     weight: float
     function: Callable[[Transition], Tensor]
-    """Gives [B], with 0 on the rows that earn nothing."""
+    """Returns [B] rewards, with 0 on the rows that earn nothing."""
     on_host: bool = False
 
     def __call__(self, step: Transition) -> Tensor:

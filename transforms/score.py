@@ -1,4 +1,4 @@
-"""Rewards, always from the agent's side."""
+"""The transform that computes rewards, from the agent's side."""
 
 from collections.abc import Sequence
 from typing import Protocol

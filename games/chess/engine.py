@@ -138,7 +138,7 @@ class Engine(BasePlayer):
         return self._wait(self._play(board)).uci() if any(board.legal_moves) else None
 
     async def _play(self, board: chess.Board) -> chess.Move:
-        """python-chess refuses an illegal move, but passes on `(none)`, `0000` and `a1a1`."""
+        """The engine's move. python-chess refuses an illegal one, but lets `(none)`, `0000` and `a1a1` through."""
         move = (await self._protocol.play(board, self.limit, game=object())).move
         if not move:
             raise chess.engine.EngineError(f"it gave a null move or none in {board.fen()}")
@@ -187,7 +187,7 @@ class _Process:
         return protocol
 
     async def watch(self, work: Coroutine[Any, Any, Result]) -> Result:
-        """Do some work, unless the process ends first: python-chess misses a death at some moments."""
+        """Await `work`, and raise if the process exits first, which python-chess sometimes misses."""
         if self._running is None:
             return await work
         task, ended = asyncio.ensure_future(work), self._running[1].returncode

@@ -83,7 +83,7 @@ class Chess(Game[Boards]):
         return super().nth_rows(state, index, rows)
 
     def _skips_rows(self, state: Boards) -> bool:
-        """Kernels pass over rows for less than gathering costs. A subclass may have rules of its own, though."""
+        """Whether to let the kernels mask rows, which is faster than gathering. A subclass may change the rules."""
         return type(self) is Chess and tables(state.ply.device).launch is not None
 
     def material(self, state: Boards) -> Tensor:

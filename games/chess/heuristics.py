@@ -1,4 +1,4 @@
-"""How good a position looks without a search, in pawns."""
+"""Static evaluation of chess positions, in pawns."""
 
 from dataclasses import dataclass
 
@@ -10,21 +10,21 @@ from llmenv.games.chess.movegen import bitboards, count_bits
 from llmenv.games.noise import signed
 
 THREAT = 0.7
-"""The share of its value that the dearest piece under attack counts as lost."""
+"""The share of the most valuable attacked piece that counts as lost."""
 MOBILITY = 0.35
-"""For each nat of the number of replies."""
+"""Penalty for each nat of the number of replies."""
 CHECK, CHECK_WHEN_WON = 0.25, 1.5
-"""A check cannot stalemate, so in a won game it is the habit that a weak pupil most needs."""
+"""Bonus for checks, which cannot stalemate. It is larger in a won game."""
 SMOTHERING = 1.0
-"""For leaving one or two replies without a check: a pupil that copies such moves often leaves none."""
+"""Penalty for leaving one or two replies without a check: a model that imitates this often stalemates."""
 REPETITION = 3.0
-"""For a position that has been on the board before. It outweighs a check."""
+"""Penalty for repeating a position. It outweighs a check."""
 ENOUGH, SURPLUS = 12.0, 0.1
 """A lead that wins, and what each further pawn counts. More queens bring more stalemates, and hardly more mates."""
 PAWN_STEP = 0.1
-"""For each rank that a pawn has advanced."""
+"""Bonus for each rank that a pawn has advanced."""
 EDGE, CLOSENESS = 0.5, 0.3
-"""In a won ending: for each step of the loser's king from the centre, and of the winner's towards it."""
+"""Bonus in a won ending for each step of the loser's king from the centre, and of the winner's towards it."""
 LEAD_LIMIT = 20.0
 """For shaping, the lead in material levels off towards this."""
 

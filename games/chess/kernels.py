@@ -59,7 +59,7 @@ def _empty_list(boards: list[Tensor], first: Tensor, width: int) -> Tensor:
 
 
 def _checked(tensors: Sequence[Tensor], layouts: Sequence[Layout]) -> list[Tensor]:
-    """Contiguous, and known to be what a kernel reads: it sees only addresses."""
+    """The tensors made contiguous, after a check of their types and shapes, since a kernel sees only addresses."""
     rows, device = tensors[0].shape[0], tensors[0].device
     for tensor, (dtype, shape) in zip(tensors, layouts, strict=True):
         if tensor.dtype is not dtype or tensor.shape != (rows, *shape) or tensor.device != device:

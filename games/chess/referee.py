@@ -31,14 +31,14 @@ def review(fen: str, answer: str, notation: str | None, accepted: bool) -> Revie
 
 
 def _on_real_board(board: chess.Board, answer: str, notation: str | None) -> str:
-    """The answer as the players at the board would say it."""
+    """The answer in the real board's coordinates."""
     if notation in _MIRRORED and board.turn == chess.BLACK:
         answer = answer.translate(_FLIP)
     return _KIND.sub("", answer) if notation == "pieces" else answer
 
 
 def explain(fen: str, answer: str, notation: str | None, spell: Callable[[str], str]) -> str:
-    """`spell` gives the format's word for a move in UCI."""
+    """One sentence on why the answer was rejected. `spell` gives the format's word for a move in UCI."""
     board = parse_fen(fen)
     verdict = judge_move(board, _on_real_board(board, answer, notation))
     if verdict.move is None:

@@ -33,7 +33,7 @@ class Castling(NamedTuple):
 
 
 class Spelled(NamedTuple):
-    """What a word says about a move."""
+    """The parts of a move that a word gives."""
 
     piece: chess.PieceType | None
     """None when the word gives only squares, as UCI does."""
@@ -48,7 +48,7 @@ def plain(text: str) -> str:
 
 
 def parse_spelling(word: str) -> Castling | Spelled | None:
-    """What the word says, or None if it is not a move in any position."""
+    """The parts of a move in `word`, or None if it is not a move in any position."""
     word = plain(word)
     if castling := _CASTLING.fullmatch(word):
         return Castling(kingside=not any(castling.groups()))

@@ -28,7 +28,7 @@ def _back(square: int, direction: tuple[int, int], reach: int) -> list[int]:
 
 
 class Tables:
-    """Shapes that end in 1 broadcast over the batch, which the move generator keeps last."""
+    """Lookup tables. Shapes that end in 1 broadcast over the batch, which the move generator keeps last."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

@@ -1,1 +1,1 @@
-"""What is about no game: errors, files, options and statistics."""
+"""Game-independent utilities: errors, files, options and statistics."""

@@ -1,4 +1,4 @@
-"""Counts beyond these are refused at once, and running out of memory below them names what to lower."""
+"""Limits on sizes, and the error message for running out of memory."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ _NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "ba
 
 @contextmanager
 def memory_advice(settings: str) -> Iterator[None]:
-    """Turn a failed allocation, on any device, into one line. Torch has no one class for them."""
+    """Turn an out-of-memory error into a `RunError` that names the `settings` to lower. Torch has no one class."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:

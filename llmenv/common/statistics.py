@@ -13,12 +13,12 @@ _Z = 1.959963984540054  # The normal quantile for 95%.
 
 @dataclass(frozen=True)
 class Rate:
-    """So many successes in so many trials."""
+    """A proportion: `successes` out of `total` trials."""
 
     successes: int
     total: int
     effective: float | None = None
-    """How many independent trials these are worth, if not `total`."""
+    """The effective sample size, if the trials are correlated."""
     missing: int = 0
     """Trials that were due, and whose outcome is not known."""
 
@@ -50,7 +50,7 @@ class Rate:
 
     @property
     def interval(self) -> tuple[float, float]:
-        """The 95% Wilson score interval, which stays honest at 0% and 100%."""
+        """The 95% Wilson score interval, which keeps its width at 0% and 100%."""
         return (0.0, 1.0) if self.value is None else _wilson(self.value, self.effective or self.total)
 
     @property
@@ -71,7 +71,7 @@ class Rate:
 
 @dataclass(frozen=True)
 class Estimate:
-    """A number that rests on `total` observations. With too few, it has no value or no interval."""
+    """An estimate from `total` observations. With too few, it has no value or no interval."""
 
     value: float | None
     total: int
@@ -103,7 +103,7 @@ def mean(values: Sequence[float], least: float = -math.inf, most: float = math.i
 
 
 def mean_bounds(points: float, total: int, missing: int) -> tuple[float, float] | None:
-    """The mean of `total` values that add up to `points`, with `missing` more that are all 0, and all 1."""
+    """The lowest and highest mean if `missing` values from 0 to 1 join `total` that add up to `points`."""
     return (points / (total + missing), (points + missing) / (total + missing)) if missing else None
 
 

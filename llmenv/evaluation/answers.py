@@ -1,4 +1,4 @@
-"""Asking a player for moves in many positions, and noting what became of each first try."""
+"""Samples a player's replies in many positions, and records the verdict on each first try."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -19,11 +19,11 @@ class Answer(NamedTuple):
     """A first try at a move."""
 
     number: int
-    """Of the position. Its samples share it."""
+    """The index of the position."""
     position: str
     ply: int
     reply: str
-    """As the player wrote it."""
+    """The text as the player wrote it."""
     answer: str
     """The part of the reply that stands for the move, as `llmenv check` can read it."""
     move: str | None = None
@@ -46,9 +46,9 @@ class Answer(NamedTuple):
     retries: tuple[str, ...] = ()
     """The elements of the `Tally` of its retries."""
     settled: bool = True
-    """Whether its retries have come to an end."""
+    """Whether no more retries are due."""
     retry_failed: bool = False
-    """A request failed among the retries."""
+    """Whether the request for a retry failed."""
 
     def to_dict(self) -> dict[str, Any]:
         if self.error:
@@ -58,16 +58,16 @@ class Answer(NamedTuple):
 
 
 def distinct_samples(player: BasePlayer, samples: int) -> int:
-    """How many of `samples` first tries in one position are worth asking for."""
+    """The number of samples to request in a position: 1 if the player is deterministic."""
     return 1 if player.deterministic else samples
 
 
 def collect_answers(
     player: BasePlayer, starts: Starts, samples: int, batch: int, seed: int, *, reviewed: bool = True
 ) -> Iterator[tuple[int, Answer]]:
-    """`distinct_samples` numbered answers for each start, as they come, and again after each retry.
+    """Yield each sample's index and answer as it arrives, and again after each of its retries.
 
-    Unless `reviewed`, they do not say why they fail.
+    Each start has `distinct_samples`. Unless `reviewed`, an illegal answer gets no reason.
     """
     game = starts.game
     positions = game.describe(starts.state)

@@ -1,4 +1,4 @@
-"""Whole games against an opponent."""
+"""Plays and scores whole games against an opponent."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +27,7 @@ from llmenv.games.starts import Starts
 from llmenv.transforms.rewards import judge_moves
 
 OUTCOMES = ("wins", "draws", "losses", "forfeit_wins", "forfeit_losses", "truncated")
-"""Every game that counts has exactly one."""
+"""The outcomes of a game that was neither aborted nor stopped."""
 _POINTS = {"wins": 1.0, "forfeit_wins": 1.0, "draws": 0.5, "losses": 0.0, "forfeit_losses": 0.0}
 DECISIVE_LEAD = 5
 """In pawns. For a rating, a truncated game is won with this lead, and otherwise drawn."""
@@ -40,11 +40,11 @@ class PlayedGame:
 
     number: int
     opening: int
-    """The games of a pair share it."""
+    """The index of the opening, which the two games of a pair share."""
     record: Record
     side: str
     own: range
-    """Which of the record's moves the player chose."""
+    """The indices of the player's moves in the record."""
     result: float | None
     """1, 0 or −1, or None if the game was not finished."""
     ending: str
@@ -52,14 +52,14 @@ class PlayedGame:
     rewards: dict[str, float]
     """The sum of each reward term over the player's moves."""
     tallies: list[Tally]
-    """The player's and the opponent's."""
+    """The counts of the player's replies, and of the opponent's."""
     unanswered: Reply | None
     """The last reply, if a side forfeited because every try at its move was cut off or refused."""
     export: Callable[[], str] = field(repr=False, compare=False)
 
     @property
     def text(self) -> str:
-        """As people save it: PGN in chess."""
+        """The game in its file format: PGN in chess."""
         return self.export()
 
     @property
@@ -89,11 +89,11 @@ class Match:
     opponent: str
     max_moves: int
     missing: int
-    """Games that were due, but that a failed request or a stop left without an end. They give the measures bounds."""
+    """Games that a failed request or a stop left unfinished. They give the measures their `bounds`."""
     aborted: int
-    """Those among them that a failed request stopped."""
+    """How many of the missing games a failed request stopped."""
     tallies: list[Tally]
-    """The player's and the opponent's, in unfinished games too."""
+    """The counts of the player's replies, and of the opponent's, in unfinished games too."""
     centipawn_loss: Estimate | None = None
 
     @classmethod
@@ -130,7 +130,7 @@ class Match:
 
     @property
     def adjudicated(self) -> dict[str, int]:
-        """What `elo` makes of the truncated games."""
+        """The truncated games that `elo` counts as wins, draws and losses."""
         points = Counter(game.points for game in self.played if game.result is None)
         return {"wins": points[1], "draws": points[0.5], "losses": points[0]}
 
@@ -160,7 +160,7 @@ class Match:
         return self.material.value
 
     def counts(self) -> dict[str, int]:
-        """Of the games and the replies that went wrong, by their names in JSON."""
+        """The counts of unfinished games and the tallies of replies, by their keys in JSON."""
         games = {"missing": self.missing, "aborted": self.aborted, "unanswered": self.unanswered}
         return games | tally_json(self.tallies[0]) | tally_json(self.tallies[1], "opponent_")
 
@@ -215,7 +215,7 @@ def play_games(
     *,
     rated: bool = False,
 ) -> Iterator[PlayedGame]:
-    """Each game as it ends. If the run is stopped, the games in progress come too, before the error is raised.
+    """Yield each game as it ends. If the run is stopped, yield the games in progress too, and then raise.
 
     The text of a `rated` game that was truncated has the adjudicated result.
     """

@@ -1,4 +1,4 @@
-"""The files that an evaluation writes."""
+"""Checks output paths before an evaluation starts."""
 
 import os
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Puzzles: the whole line must be found, each move at the first try."""
+"""Scores a player on puzzles. It must find the whole line, each move at the first try."""
 
 import json
 from collections import Counter
@@ -39,7 +39,7 @@ class Puzzles:
     failed_requests: int = 0
     """Puzzles that a failed request stopped."""
     missing: int = 0
-    """Those, and the ones that a stop left without an end. They give the rates bounds."""
+    """Puzzles that a failed request or a stop left unfinished. They give the rates their `bounds`."""
     tally: Tally = field(default_factory=Tally)
 
     @property
@@ -60,7 +60,7 @@ class Puzzles:
 
     @property
     def by_theme(self) -> dict[str, Rate]:
-        """The commonest theme first."""
+        """The solved rate of each theme, the commonest first."""
         themes = self._split(lambda puzzle: set(puzzle.themes))
         return dict(sorted(themes.items(), key=lambda item: (-item[1].total, item[0])))
 
@@ -106,7 +106,7 @@ def solve_puzzles(player: BasePlayer, game: Game, puzzles: Sequence[Puzzle], run
 def _attempt(
     player: BasePlayer, game: Game, puzzles: Sequence[Puzzle], batch: int, seed: int
 ) -> Iterator[tuple[int, str, Reply]]:
-    """Each puzzle's number, outcome and last reply, as it ends. Those that are begun come before the others."""
+    """Yield each puzzle's number, outcome and last reply as it ends. Begun puzzles go before new ones."""
     words = game.notation(game.plain).words
     seeds = noise.stream_keys(seed, 2, len(puzzles))
     waiting = {number: puzzle.position for number, puzzle in enumerate(puzzles)}

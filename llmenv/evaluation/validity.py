@@ -30,10 +30,10 @@ _MOST_BANDS = 10
 
 @dataclass(frozen=True)
 class Validity:
-    """First tries in a set of positions. Intervals allow for the likeness of one position's samples."""
+    """Statistics of first tries in a set of positions. Intervals allow for correlation within a position."""
 
     answers: list[Answer] = field(repr=False)
-    """By position. Replies that were cut off or refused are among them, and failed requests are not."""
+    """The first tries in order of position, with cut-off and refused replies but without failed requests."""
     samples: int
     attempts: int
     failed_requests: int = 0
@@ -41,13 +41,13 @@ class Validity:
     """First tries that were due, but whose request failed or was never made."""
     legal_mass: Estimate | None = None
     centipawn_loss: Estimate | None = None
-    """Of the legal first tries."""
+    """The mean centipawn loss of the legal first tries."""
     rewards: dict[str, Estimate] = field(default_factory=dict)
-    """Likewise."""
+    """Each reward term's mean over the legal first tries."""
 
     @classmethod
     def of(cls, answers: Mapping[int, Answer], positions: int, samples: int, attempts: int) -> "Validity":
-        """From what `collect_answers` gave last for each number."""
+        """Summarise the last answer that `collect_answers` yielded for each index."""
         given = [each for _, each in sorted(answers.items()) if not each.error]
         failed = sum(bool(each.error or each.retry_failed) for each in answers.values())
         return cls(given, samples, attempts, failed, positions * samples - len(given))
@@ -109,7 +109,7 @@ class Validity:
 
     @property
     def entropy(self) -> float:
-        """Of `moves`, in bits."""
+        """The entropy of `moves`, in bits."""
         total = self.moves.total()
         return sum((count / total * math.log2(total / count) for count in self.moves.values()), 0.0)
 
@@ -129,7 +129,7 @@ class Validity:
 
     @cached_property
     def by_piece(self) -> dict[str, Rate]:
-        """Among the answers that tell which piece they move, the commonest piece first."""
+        """The legal rate by the piece that an answer tries to move, the commonest first."""
         groups = _grouped((each for each in self.answers if each.piece), lambda each: each.piece)
         return {piece: _rate(groups[piece], _accepted) for piece in sorted(groups, key=lambda key: -len(groups[key]))}
 

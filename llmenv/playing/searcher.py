@@ -13,7 +13,7 @@ from llmenv.playing.table import ONE_ROW, Table
 
 
 class Searcher:
-    """The GUI decides when a game is drawn, so these rules go on for as long as there is a legal move."""
+    """Chooses moves for the UCI server. It plays on in drawn positions, since the GUI decides on draws."""
 
     def __init__(self, player: str, format: str | None, temperature: float, seed: int | None, device: str) -> None:
         game = find_game("chess").without_claims()
@@ -42,7 +42,7 @@ class Searcher:
         return None if games.resigned else games.records()[0].moves[-1]
 
     def _follow(self, record: Record) -> None:
-        """A GUI sends the whole game each time. Only the moves that are new are played."""
+        """Bring the table up to `record` by playing only its new moves. A GUI sends the whole game each time."""
         table = self._table
         if record.start != table.record.start:
             table.restart(record.start)

@@ -1,4 +1,4 @@
-"""Who sits on each side of the board."""
+"""Loads and names the player of each side."""
 
 import os
 from pathlib import Path

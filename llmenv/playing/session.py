@@ -17,7 +17,7 @@ _TOKENS_A_PAUSE = 5  # Between the moves of two players, wait for as long as thi
 
 
 class Session:
-    """Call the commands under `lock`, and `proceed` after each. One that raises `InputError` has changed nothing.
+    """A game in progress. Call each command under `lock`, then `proceed`. An `InputError` changes nothing.
 
     Args:
         bottom: The side that is drawn at the bottom.
@@ -70,7 +70,7 @@ class Session:
         self.table.resigned = self.person
 
     def new_game(self, color: str, fen: str = "") -> None:
-        """`color` goes to the person, or else to the player at the bottom."""
+        """Start a new game, with `color` for the person, or else for the player at the bottom."""
         side = find_side(self.table.game, color)
         self.table.restart(fen.strip() or None)
         self._forget(0)

@@ -16,7 +16,7 @@ ONE_ROW = torch.ones(1, dtype=torch.bool)
 
 
 class Table:
-    """Any `Game`, from `start` (a FEN in chess) or the initial position. Without a `seed`, no two games are alike."""
+    """One game of any `Game`, from `start` (a FEN in chess) or the initial position. `seed` makes it repeatable."""
 
     def __init__(self, game: Game, start: str | None = None, seed: int | None = None) -> None:
         self.game, self._random = game, random.Random(seed)
@@ -52,12 +52,12 @@ class Table:
 
     @property
     def moves(self) -> tuple[str, ...]:
-        """As people read them."""
+        """The moves in the game's readable notation: SAN in chess."""
         return history.spell(self.position.lines()[0], self.game.notation())
 
     @property
     def result(self) -> float | None:
-        """The first player's, or None while the game goes on."""
+        """The first player's result, or None while the game goes on."""
         if not self.over:
             return None
         if self.resigned is not None:
@@ -107,7 +107,7 @@ class Table:
         self.rewind(earlier[-1])
 
     def export(self, names: Sequence[str]) -> str:
-        """The game as people save it, with the players' `names` by side."""
+        """The game in its file format, with the players' `names` by side."""
         tags = {side.capitalize(): name for side, name in zip(self.game.sides, names, strict=True)}
         return self.game.export(self.record, self.result, tags | ({"Termination": self._reason()} if self.over else {}))
 

@@ -19,7 +19,7 @@ _COMMANDS = ("move", "undo", "resign", "new_game", "flip", "show", "pause", "con
 
 
 def _script() -> str:
-    """Anywidget loads one module, so ours are joined, each after those that it imports."""
+    """The JavaScript modules joined in the order of their imports, since anywidget loads only one."""
     names = ("dom", "board", "thought", "controls", "widget")
     modules = [(_HERE / f"{name}.js").read_text(encoding="utf-8") for name in names]
     return re.sub(r"(?m)^import .*\n", "", "\n".join(modules))

@@ -1,4 +1,4 @@
-"""How far a run has come."""
+"""A training run's progress."""
 
 import time
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from llmenv.training.world import World
 
 @dataclass
 class Progress:
-    """What a checkpoint holds besides tensors."""
+    """The step counts, times and scores so far, as a checkpoint saves them."""
 
     phase: str = "warmup"
     warmup_steps: int = 0
@@ -30,7 +30,7 @@ class Progress:
         vars(self).update(state)
 
     def shortfalls(self, config: TrainConfig) -> list[str]:
-        """A sentence for each stage that a budget in minutes took through under half of the expected steps."""
+        """A warning for each stage that took under half of the expected steps in its minutes."""
         stages = [
             ("The warm-up took {:,} steps", self.warmup_steps, self.warmup_seconds, config.warmup.pace),
             ("PPO took {:,} iterations", self.iterations, self.seconds - self.warmup_seconds, config.ppo.pace),
@@ -42,7 +42,7 @@ class Progress:
         ]
 
     def of_warmup(self, config: TrainConfig) -> float:
-        """From 0 to 1: by its steps or by its share of the minutes, whichever runs out first."""
+        """The warm-up's progress from 0 to 1, by its steps or by its minutes, whichever run out first."""
         by_time = 0.0 if config.minutes is None else _share(self.seconds, 60 * config.minutes * config.warmup.share)
         return max(by_time, _share(self.warmup_steps, config.warmup.steps))
 
@@ -53,7 +53,7 @@ class Progress:
 
     @contextmanager
     def timed(self, world: World) -> Iterator[None]:
-        """Count a piece of work. All ranks agree on the time, so they stop together."""
+        """Add the block's time to `seconds`. All ranks take the longest, so that they stop together."""
         start = time.perf_counter()
         yield
         self.seconds += world.max([time.perf_counter() - start])[0]

@@ -36,7 +36,7 @@ RESULTS, RESULTS_VERSION = "results.json", 1
 
 @dataclass
 class Trainer:
-    """Every random choice follows from `seed` and the step, so a resumed run repeats none and misses none."""
+    """Runs the warm-up and PPO. All randomness follows from `seed` and the step, so a run resumes exactly."""
 
     config: TrainConfig
     world: World
@@ -114,7 +114,7 @@ class Trainer:
             component.load_state_dict(state[name])
 
     def _components(self) -> dict[str, Any]:
-        """What a checkpoint holds. The names are part of its format."""
+        """The objects that a checkpoint saves. Their names are part of its format."""
         return {
             "progress": self.progress,
             "learner": self.learner,
@@ -194,7 +194,7 @@ class Trainer:
             raise KeyboardInterrupt if stop == signal.SIGINT else SystemExit(128 + int(stop))
 
     def _save_model(self, name: str, result: TrainResult | None = None) -> None:
-        """A `result` is saved in the same step, so that it always describes the model beside it."""
+        """Save the model as `name`. A `result` is saved atomically with it, so that the two always match."""
         weights = self.learner.whole_weights()
         if not self.world.main:
             return

@@ -40,7 +40,7 @@ class World:
         return self._reduce(values, dist.ReduceOp.MAX)
 
     def sum_in_place(self, tensors: Sequence[Tensor]) -> None:
-        """Used on gradients in place of DDP, whose reducer can outlive the process group and then hang the exit."""
+        """All-reduce gradients. DDP is not used, since its reducer can outlive the process group and hang the exit."""
         for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
             work.wait()
 

@@ -54,7 +54,7 @@ class Pass(Protocol):
 
 
 class Route(NamedTuple):
-    """What a model's layers are handed as `llmenv_route`."""
+    """The argument `llmenv_route`, which a model passes on to its attention layers."""
 
     through: Pass
     windows: list[int | None]
@@ -91,7 +91,7 @@ def implementation(config: Any) -> str:
 
 @contextmanager
 def routed(config: Any) -> Iterator[None]:
-    """Route a model's attention here for a while. Outside, the model is as plain transformers knows it."""
+    """Use this module's attention inside a `with` block, and restore the model's own afterwards."""
     usual = implementation(config)
     config._attn_implementation = _NAME
     try:

@@ -18,11 +18,11 @@ class _Cohort(NamedTuple):
     rows: list[int]
     length: int
     cache: dict[str, Any]
-    """As the model's argument, by whichever name it has."""
+    """The model's cache, under the name of its keyword argument."""
 
 
 class Cohorts:
-    """Such a cache can only grow, so it serves for a turn. Rows whose prompts are of one length share one, unpadded."""
+    """Decodes rows of equal length together, unpadded. Their cache can only grow, so it lasts for one turn."""
 
     def __init__(self, model: LanguageModel) -> None:
         self.model = model

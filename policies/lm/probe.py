@@ -1,4 +1,4 @@
-"""Deciding whether the fast path gives a model's true numbers."""
+"""Tests whether the fast path gives the same logits as a model's plain forward pass."""
 
 from collections.abc import Callable
 from typing import Any

@@ -40,7 +40,7 @@ class _Search:
     deadline: float | None = None
 
     def release(self, seconds: float | None) -> None:
-        """Let the answer out once it is found, or after `seconds`, whichever comes first."""
+        """Allow the answer to be sent once it is found, or after `seconds`, whichever comes first."""
         self.held = False
         if seconds is not None:
             self.deadline = min(time.monotonic() + seconds, self.deadline or float("inf"))

@@ -1,1 +1,1 @@
-"""Streaming text, tables and JSON Lines from files as people really save them."""
+"""Streaming readers for text, tables and JSON Lines, and safe writers."""

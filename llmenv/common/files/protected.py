@@ -1,4 +1,4 @@
-"""The files of runs, evaluations and ratings, which only the run that holds their folder may write."""
+"""Protects the files of a run folder from being overwritten by anything but its own run."""
 
 import os
 from collections.abc import Iterator

@@ -57,7 +57,7 @@ class Scan(NamedTuple):
 
 
 class Records(Iterator[Item]):
-    """Streams the parsed records of a file that `scan` splits. Bad records go to `skips`."""
+    """An iterator over the parsed records of a file, which `scan` splits. Bad records go to `skips`."""
 
     def __init__(self, path: FilePath, scan: Callable[[Text], Scan], skips: Skips | None) -> None:
         self._path, self._scan, self._skips = path, scan, skips
@@ -74,7 +74,7 @@ class Records(Iterator[Item]):
             return next(islice(self._scan(text).records, count, None), None) is not None
 
     def sample(self, limit: int, seed: int) -> list[Item]:
-        """A uniform sample of the valid records, in their order. With no bad record, it is `reservoir`'s."""
+        """A uniform sample of the valid records, in their order. Without bad ones, it equals `reservoir`'s."""
         skips = Skips() if self._skips is None else self._skips
         if skips.strict or skips.check_all or not self.exceeds(max(limit, CHECKED_WHOLE)):
             return reservoir(self, limit, seed)

@@ -1,4 +1,4 @@
-"""Writing results so that a failure names the file, and leaves no half of one."""
+"""Writes output files, atomically or line by line. A failure names the file."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -11,7 +11,7 @@ from llmenv.common.files.text import FilePath
 
 
 def write_whole(path: FilePath, parts: Iterable[str]) -> None:
-    """Replace a file in one step. A pipe or a device is written in place."""
+    """Replace a file atomically. A pipe or a device is written in place."""
     path = Path(path)
     in_place = path.exists() and not path.is_file()
     partial = path if in_place else Path(f"{path.resolve()}.partial")
@@ -51,7 +51,7 @@ class LineWriter:
 
 
 def naming(path: FilePath) -> AbstractContextManager[None]:
-    """As `write_errors`, but first refuses a file of a run. Every output is opened inside this."""
+    """Refuse a run's file, and then act as `write_errors`. Every output is opened inside this."""
     check_unprotected(path)
     return write_errors(path)
 

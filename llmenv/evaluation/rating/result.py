@@ -39,10 +39,10 @@ class Anchor(NamedTuple):
 class Rating(NamedTuple):
     player: str
     elo: Estimate
-    """Above `random`. It has no value if no chain of finished games leads there."""
+    """The rating above `random`. It has no value unless finished games link the two."""
     engine_elo: Estimate | None
     ladder: bool
-    """Whether it is only a rung, and was not asked for."""
+    """Whether it is a rung of the ladder that the user did not name."""
     forfeits: int
     """The games that it lost by giving no legal move."""
     tally: Tally
@@ -110,7 +110,7 @@ class Ratings(Report):
 
     @property
     def incomplete(self) -> bool:
-        """Whether a stop or a failed request left games without an end. The ratings that they bear on have `bounds`."""
+        """Whether a stop or a failed request left games unfinished. The affected ratings have `bounds`."""
         return bool(self.stopped) or any(match.missing for match in self.matches.values())
 
     def __getitem__(self, player: str) -> Rating:

@@ -1,4 +1,4 @@
-"""What the warm-up teaches: positions, each with the share of the probability that each move should get."""
+"""Training data for the warm-up: positions, each with a target distribution over its moves."""
 
 import random
 from abc import ABC, abstractmethod
@@ -57,7 +57,7 @@ class Line(NamedTuple):
 
 
 class GameFile(TargetSource):
-    """The moves of a file's distinct games, or the solver's in its puzzles. One in twenty is held out, whole."""
+    """Targets from a file: the moves of its distinct games, or its puzzles' solutions. One in twenty is held out."""
 
     def __init__(self, game: Game, path: Path, count: int, in_runs: bool, skips: Skips) -> None:
         self.game = game
@@ -120,7 +120,7 @@ def _solution(puzzle: Puzzle) -> Line:
 
 
 class ScoredPositions(TargetSource):
-    """Every legal move of a pool's starts: by a `teacher`'s scores, by `warmup.greed`, or else all alike."""
+    """Targets over all legal moves of a pool's starts: by a `teacher`'s scores, by `warmup.greed`, or uniform."""
 
     def __init__(self, config: WarmupConfig, pools: Pools, teacher: BasePlayer | None) -> None:
         self.config = config
@@ -142,7 +142,7 @@ class ScoredPositions(TargetSource):
 
 
 class ScoredGames(ScoredPositions):
-    """The same, along games from those starts. The `student` plays a share of them, and the targets the others."""
+    """Scored positions along games. The `student` plays a share of the games, and the rest follow the targets."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Whom the model meets in training."""
+"""The opponents in training: a weighted mix of players, and frozen copies for self-play."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -16,12 +16,12 @@ from llmenv.policies.lm.weights import copy_weights, trained_weights
 from llmenv.training.config.settings import EnvConfig
 
 PROMOTION_GAMES = 200
-"""Finished games over which the score is taken that brings in the next opponent."""
+"""The number of finished games over which the score is compared with `env.promote_at`."""
 _OPPONENT, _COPY = -3, -4  # Counters for `noise.mix`.
 
 
 class League(BasePlayer):
-    """Frozen copies of a model. Each game meets one of them, and the oldest is replaced first."""
+    """Self-play against frozen copies of a model. Each game meets one, and the oldest is replaced first."""
 
     def __init__(self, model: LanguageModel, copies: Sequence[ModelPlayer], freeze_every: int) -> None:
         self.model = model
@@ -46,7 +46,7 @@ class League(BasePlayer):
 
 
 class Opponents(BasePlayer):
-    """Each game meets one of the `active` players, by weight. With `promote_at`, they join one after another."""
+    """A mix of opponents: each game draws an `active` one by weight. With `promote_at`, they join one by one."""
 
     def __init__(self, players: Sequence[BasePlayer], config: EnvConfig, league: League | None) -> None:
         self.players = players

@@ -1,4 +1,4 @@
-"""The positions that a run trains on, and the ones that it never sees."""
+"""A run's training positions and its held-out positions."""
 
 from dataclasses import replace
 from enum import IntEnum
@@ -50,7 +50,7 @@ def is_held_out(starts: Starts) -> Tensor:
 
 
 def held_out_starts(game: Game, plies: tuple[int, int] | None, count: int) -> Starts:
-    """Positions that no pool holds, the same for every run: from random play, or without `plies` won endings."""
+    """The held-out set, which is the same for every run: from random play, or won endings if `plies` is None."""
     draw = partial(Starts.endgames, game) if plies is None else partial(Starts.random, game, plies)
     starts = draw(count=2 * _HELD_OUT * max(count, 32), seed=derive(0, -1))
     unseen = is_held_out(starts).nonzero().flatten()[:count]
@@ -82,7 +82,7 @@ class Pools:
         self._released = keys[~torch.isin(keys, game.fingerprint(measured.state))]
 
     def summary(self, origin: str | None = None) -> str:
-        """What is used of the file. `origin` says how the `given` starts were chosen."""
+        """One line on how many of the file's positions are used. `origin` says how the `given` starts were chosen."""
         assert self.given is not None
         low, high = self.config.plies
         origin = origin or f"a uniform sample of at most {_FROM_FILE:,}; of whole games, plies {low}–{high}"

@@ -38,7 +38,7 @@ def tensor_terms(config: RewardConfig) -> dict[str, Term]:
 
 
 def shaping(step: Transition) -> Tensor:
-    """The potential after a move and its reply, less the one before. A finished game's is its result × the limit.
+    """Potential-based shaping: the change over a move and its reply. A finished game has its result × the limit.
 
     The sum over a game thus depends on its start and its result alone, and no position is worth more than a win.
     """
@@ -57,7 +57,7 @@ def shaping(step: Transition) -> Tensor:
 
 
 def regret(step: Transition) -> Tensor:
-    """By how many pawns one ply of search finds a legal move worse than the best, negated."""
+    """The score of the move less that of the best move, in pawns, by a search of one ply."""
     games = step.games
 
     def shortfall(rows: Rows) -> Tensor:

@@ -1,1 +1,1 @@
-"""From trajectories to new weights."""
+"""Losses, optimizers and gradient steps."""

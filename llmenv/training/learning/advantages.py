@@ -1,4 +1,4 @@
-"""Rewards into advantages. Discounts apply once a move, however many tokens it takes."""
+"""Advantage estimation. Discounts apply once a move, however many tokens it takes."""
 
 import torch
 from tensordict import TensorDict

@@ -22,7 +22,7 @@ from llmenv.training.learning.optimizers import make_optimizers
 from llmenv.training.world import World
 
 Loss = Callable[[Scored], dict[str, Tensor]]
-"""Sums over the scored steps. `loss` is minimised, and the rest is reported."""
+"""A function that returns named sums over the scored steps. `loss` is minimised, and the rest is logged."""
 
 
 class Learner:
@@ -44,7 +44,7 @@ class Learner:
         self.reset_optimizers()
 
     def reset_optimizers(self) -> None:
-        """Drop their moments, as a new phase has gradients of another size."""
+        """Discard the optimizers' moments, since a new phase has gradients of another size."""
         self.optimizers = make_optimizers(self.model, self.config, self.features)
 
     def accumulate(
@@ -83,7 +83,7 @@ class Learner:
 
     @contextmanager
     def _sparse_embedding(self) -> Iterator[None]:
-        """On a CPU, a dense gradient of a large embedding in every pass takes longer to allocate than to compute."""
+        """Use sparse gradients for a large embedding on a CPU, where allocating a dense one dominates a pass."""
         embedding = self.model.lm.get_input_embeddings()
         if self.sharded or not embedding.weight.is_cpu or len(embedding.weight) <= self.config.tokens_per_pass:
             yield

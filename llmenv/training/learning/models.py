@@ -1,4 +1,4 @@
-"""The model of a run: building it, making it cheap to train, and saving it for plain transformers."""
+"""Builds a run's model, with LoRA and gradient checkpointing, and saves it for plain transformers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -80,7 +80,7 @@ class ModelWriter:
         return _adapter_config(self.model.lm) is not None
 
     def write_model(self, weights: dict[str, Tensor], folder: Path) -> None:
-        """An adapter is merged into a fresh float32 copy of its base, so that none of it is rounded away."""
+        """Save the model. An adapter is merged into a fresh float32 copy of its base, to avoid rounding it away."""
         if not self.has_adapter:
             save_model(folder, *self._parts(weights))
             return
@@ -107,7 +107,7 @@ def _adapter_config(lm: Any) -> Any:
 
 
 def _add_lora(lm: Any, rank: int) -> None:
-    """A model that came with an adapter goes on training that one."""
+    """Add a LoRA adapter in place, unless the model already has one."""
     from transformers.pytorch_utils import Conv1D
 
     if (config := _adapter_config(lm)) is not None:

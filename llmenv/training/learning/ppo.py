@@ -32,7 +32,7 @@ class PPO:
         self.reference = frozen_copy(learner.actor) if config.kl else None
 
     def anchor(self) -> None:
-        """Take the model as it stands for the reference."""
+        """Copy the current weights to the reference model."""
         if self.reference is not None:
             copy_weights(trained_weights(self.learner.actor), self.reference)
 
@@ -69,7 +69,7 @@ class PPO:
         copy_weights(state["reference"] or zeros, self.reference)
 
     def _correct_for_sampler(self, trajectory: Trajectory, steps: Steps) -> dict[str, float]:
-        """In bfloat16, a cached pass and a tree pass round differently. Truncated importance weights make up for that.
+        """Apply truncated importance weights, since a cached pass and a tree pass round differently in bfloat16.
 
         The ratio is then taken against the tree pass, so that clipping sees only what the update has changed.
         """

@@ -24,7 +24,7 @@ _LEAST_SHARE = 0.003  # A move with less teaches next to nothing. An even share 
 
 
 class Examples(NamedTuple):
-    """`Targets` in tokens."""
+    """Tokenized `Targets`."""
 
     prompts: Tensor  # [N, W]
     sizes: Tensor  # [N]
@@ -36,7 +36,7 @@ class Examples(NamedTuple):
 
 
 class Warmup:
-    """Takes `batch` positions a step from the last draw of a `source`, and draws again when they are used up."""
+    """Supervised training on `batch` positions a step. It draws more from the `source` when they are used up."""
 
     def __init__(self, learner: Learner, source: TargetSource, format: Format, batch: int, seed: int) -> None:
         self.learner = learner
@@ -67,7 +67,7 @@ class Warmup:
 
     @torch.no_grad()
     def loss(self, targets: Targets) -> float:
-        """Nats a move on positions with one target each, without training."""
+        """The loss in nats a move, on positions with one target each, without training."""
         examples = self._tokenize(targets)
         sampling = Sampling(self.learner.actor, self.lexicon, temperature=1.0, legal_only=False)
         log_probs, _ = self._arrange(examples, 0).steps().score_all(sampling, self.learner.config.tokens_per_pass)
@@ -100,7 +100,7 @@ class Warmup:
         return examples.take(fits)
 
     def _arrange(self, examples: Examples, seed: int) -> Trajectory:
-        """Each token to predict, at the node before it. A position's answers branch off its prompt."""
+        """A trajectory with a step for each target token. A position's answers branch off its prompt in the trie."""
         trie = PrefixTrie(forks=not self.learner.actor.slow)
         rng = random.Random(seed)
         steps = []

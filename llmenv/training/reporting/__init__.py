@@ -1,1 +1,1 @@
-"""Measuring a run, and showing it."""
+"""Metrics, logs, plots and the results of a training run."""

@@ -56,7 +56,7 @@ The settings that differ from the defaults:
 
 
 def model_card(config: TrainConfig, player: ModelPlayer, result: TrainResult) -> str:
-    """It names no folder of this machine, no endpoint and no secret."""
+    """The model card as Markdown, without local paths, endpoints or secrets."""
     renderer, game = player.renderer, player.game
     vocabulary = player.format.reader.lexicon.vocabulary
     (prompt,) = player.prompts(Starts.of(game))

@@ -15,7 +15,7 @@ PROJECT = "llmenv"
 
 
 class Logger:
-    """This one logs nothing. A run that is `resumed` goes on under its old name."""
+    """The base of the trackers, which logs nothing. A `resumed` run keeps its name."""
 
     def __init__(self, folder: Path, resumed: bool) -> None:
         self.id = blake2b(os.fsencode(folder.resolve()), digest_size=3).hexdigest()

@@ -1,4 +1,4 @@
-"""What a trajectory says about the policy."""
+"""Training metrics, computed from a trajectory."""
 
 import math
 

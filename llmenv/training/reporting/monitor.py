@@ -1,4 +1,4 @@
-"""Showing a run as it goes: the terminal, `metrics.jsonl`, a tracker and a plot."""
+"""Logs a run's progress to the terminal, `metrics.jsonl`, a tracker and a plot."""
 
 import json
 import time
@@ -31,7 +31,7 @@ _PAUSE = 10.0  # Seconds between lines of progress.
 
 
 class Monitor:
-    """On ranks other than the main one, it only counts."""
+    """Writes each line of metrics on the main rank. Other ranks only count the lines."""
 
     def __init__(
         self, folder: RunFolder, logger: str, lines: int, callback: Callable[[Metrics], None] | None, main: bool = True

@@ -1,4 +1,4 @@
-"""How well a model plays from positions that it was not trained on, by the measures of `evaluate`."""
+"""Held-out evaluation during training, with the measures of `evaluate`."""
 
 from collections.abc import Callable
 
@@ -18,7 +18,7 @@ from llmenv.training.config.settings import EvaluationConfig
 
 
 class Validator:
-    """Sets every stage of a run the same positions, games and random numbers."""
+    """Evaluates on a fixed held-out set: every stage gets the same positions, openings and seeds."""
 
     def __init__(self, config: EvaluationConfig, player: ModelPlayer, opponent: BasePlayer) -> None:
         self.config = config
@@ -27,7 +27,7 @@ class Validator:
         self.extra: dict[str, Callable[[], float]] = {}
         """Further measures by name."""
         self.sample_game = ""
-        """One of the games that were last played, a won one if there is any, as people save it."""
+        """The text of one game of the last evaluation, a won one if there is any."""
         game = player.game.to("cpu")
         self._positions = held_out_starts(game, None if config.endgames else config.plies, config.positions)
         self._match = Settings(
