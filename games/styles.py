@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, asdict, dataclass, field
-from typing import Any, Self
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Any, Self
 
 from llmenv.common.errors import InputError
 from llmenv.common.options import refuse_secrets, without_secrets
 from llmenv.games.fields import check_fields, escape
+
+if TYPE_CHECKING:  # The command line's help needs this module, and cannot wait for torch.
+    from torch import Tensor
 
 MAX_TURNS = 500
 FEEDBACK = "{reason} Answer again, with a legal move."
@@ -33,10 +34,6 @@ class Notation:
         return self.words[move] + (self.marks[mark] if mark < len(self.marks) else "")
 
 
-def _nothing(_ply: int) -> str:
-    return ""
-
-
 @dataclass(frozen=True)
 class Transcript:
     """The game so far as one growing text, which the model continues."""
@@ -44,7 +41,7 @@ class Transcript:
     notation: str
     opening: Callable[[str | None, int], str]
     """The text up to the first move, given the start (None for the initial position) and its ply."""
-    before: Callable[[int], str] = _nothing
+    before: Callable[[int], str] = lambda _ply: ""
     """The text between the previous move and the move of this ply."""
     lead: str = " "
     """What each move starts with."""
@@ -67,7 +64,7 @@ class Grid:
 class Listing(Grid):
     """A `Grid` that writes its own `items` in place of the cells. A symbol may be empty, to save its token."""
 
-    items: Callable[[Any, Tensor], Tensor]
+    items: "Callable[[Any, Tensor], Tensor]"
     """[B, N] Indices into `symbols`, from a state and `Games.recent`."""
     features: Callable[[str], tuple[str, ...]]
     """What one of the `names` has in common with others, such as its file. Those that share any learn together."""

@@ -1,26 +1,24 @@
 """Players by name."""
 
-import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import NonNegativeFloat, PositiveInt
 
 from llmenv.catalog import find_device
 from llmenv.common.credentials import gets_openai_key
 from llmenv.common.errors import InputError
 from llmenv.common.options import parse_options, refuse_secrets, split_options
-from llmenv.common.options import without_secrets as without_secrets
 from llmenv.games.game import Game
 from llmenv.games.player import BasePlayer, Player, as_player
-from llmenv.games.styles import Style
 from llmenv.policies.players import GreedyPlayer, RandomPlayer
 from llmenv.policies.search import SearchOptions, SearchPlayer
-from llmenv.prompting.options import restyle
+from llmenv.prompting.options import PromptOptions
 from llmenv.prompting.renderer import Renderer, find_style
 
 PlayerLike = str | os.PathLike[str] | Player
@@ -32,67 +30,38 @@ _LIKE_URL = re.compile(r"\w\w:|//\w+\.|,\s*(?:model|key_env)=")
 _SEARCH = re.compile(r"search(,.*)?")
 
 
-def find_player(
-    player: PlayerLike,
-    game: Game,
-    *,
-    format: str | Style | None = None,
-    temperature: float = 1.0,
-    legal_only: bool = False,
-    attempts: int = 5,
-    device: str | torch.device | None = None,
-    template: str | None = None,
-    answer: str | None = None,
-    reasoning: int | None = None,
-    list_moves: bool = False,
-    system: str | None = None,
-    turns: int | None = None,
-    follow_up: str | None = None,
-    feedback: bool | str | None = None,
-    chat_options: Mapping[str, Any] | None = None,
-) -> Player:
+class PlayerOptions(PromptOptions):
+    """How a language model is prompted and sampled."""
+
+    temperature: NonNegativeFloat | None = None
+    """The default is 1, or that of a ready-made player."""
+    attempts: PositiveInt | None = None
+    """Tries at a move before the model resigns. The default is 5, or that of a ready-made player."""
+    legal_only: bool = False
+    """Hold a local model to legal moves. An evaluation's validity always has the whole vocabulary."""
+
+
+def find_player(player: PlayerLike, game: Game, *, device: str | torch.device | None = None, **options: Any) -> Player:
     """The player that a name stands for. A `Player` is returned as it is.
 
     The names are `random`, `greedy`, `search`, `uci:COMMAND`, an endpoint's URL, and a Hugging Face name, model folder
-    or run folder. Engines and endpoints have `close()`. The options concern language models only.
+    or run folder. Engines and endpoints have `close()`.
 
     Args:
-        format: The default is the one on the model's card, else `chat` where there is a chat template or a
-            chat endpoint, else the game's first.
-        attempts: Illegal answers in a row before the model resigns.
         device: Where a local model runs. The default is the game's.
-        template, answer, reasoning: Replace the `text`, `answer` and `reasoning` of the format's `Template`.
-        list_moves: Add the legal moves to the prompt.
-        system, turns, follow_up, feedback, chat_options: As in `Template`. `feedback=True` takes the usual text.
+        options: For language models: `temperature`, `attempts`, `legal_only` and the fields of `PromptOptions`. The
+            default `format` is the one on the model's card, else `chat` where there is a chat template or a chat
+            endpoint, else the game's first.
     """
+    given = PlayerOptions.of(options)
     if not isinstance(player, str | os.PathLike):
         if not callable(player) or isinstance(player, torch.nn.Module):
             raise InputError(f"expected a player or its name, not {type(player).__name__}: wrap a model in ModelPlayer")
         return player
-    if not 0 <= temperature < math.inf:
-        raise InputError(f"the temperature must be 0 or more, not {temperature}")
-    if attempts < 1:
-        raise InputError(f"attempts must be at least 1, not {attempts}")
-    given = None if format is None else find_style(game, format)
+    find_style(game, given.format)  # An unknown format is refused before a model is loaded.
     name = _checked(player)
-    refuse_secrets(chat_options or {})
-
-    def style(saved: str | Style | None, chat: bool) -> Style:
-        default = saved or ("chat" if chat and "chat" in game.formats else None)
-        return restyle(
-            game,
-            given or find_style(game, default),
-            template=template,
-            answer=answer,
-            reasoning=reasoning,
-            list_moves=list_moves,
-            system=system,
-            turns=turns,
-            follow_up=follow_up,
-            feedback=feedback,
-            chat_options=chat_options,
-        )
-
+    sampling = given.model_dump(include={"temperature", "attempts"}, exclude_none=True)
+    chat = "chat" if "chat" in game.formats else None
     if isinstance(name, str) and name in _SIMPLE:
         return _SIMPLE[name]()
     if isinstance(name, str) and name.startswith(_ENGINE):
@@ -103,11 +72,11 @@ def find_player(
         from llmenv.policies.endpoint import Endpoint
         from llmenv.policies.remote import EndpointPlayer
 
-        if legal_only:
+        if given.legal_only:
             raise InputError("an endpoint cannot be held to legal moves: that needs a local model")
         endpoint = Endpoint(name)
-        chosen = style(None, endpoint.api != "completions")
-        return EndpointPlayer(endpoint, Renderer(game, chosen), temperature=temperature, attempts=attempts)
+        style = given.style(game, None if endpoint.api == "completions" else chat)
+        return EndpointPlayer(endpoint, Renderer(game, style), **sampling)
 
     from llmenv.policies.lm.loading import load_model
     from llmenv.policies.lm.model import has_bf16
@@ -115,8 +84,9 @@ def find_player(
 
     device = game.device if device is None else find_device(device)
     lm, tokenizer, card, value_head = load_model(name, device, torch.bfloat16 if has_bf16(device) else torch.float32)
-    chosen = style(card.format if card.game in (None, game.name) else None, bool(tokenizer.chat_template))
-    found = ModelPlayer(lm, tokenizer, game, chosen, temperature=temperature, legal_only=legal_only, attempts=attempts)
+    trained = card.format if card.game in (None, game.name) else None
+    style = given.style(game, trained or (chat if tokenizer.chat_template else None))
+    found = ModelPlayer(lm, tokenizer, game, style, legal_only=given.legal_only, **sampling)
     if value_head is not None:
         found.model.value_head.load_state_dict(value_head)
     return found

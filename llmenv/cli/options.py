@@ -4,9 +4,11 @@ import argparse
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 from llmenv.common.errors import InputError, RunError
+from llmenv.common.options import option_types
+from llmenv.prompting.options import PromptOptions
 
 PLAYERS = "a Hugging Face name or folder, a run folder, random, greedy, search, uci:COMMAND or an endpoint URL"
 
@@ -14,17 +16,18 @@ PLAYERS = "a Hugging Face name or folder, a run folder, random, greedy, search, 
 def add_prompt_options(parser: argparse.ArgumentParser) -> Callable[..., Any]:
     """Returns the function that adds more to their group."""
     add = parser.add_argument_group("language models").add_argument
-    add("--format", metavar="F", help="pgn, fen, chat, dialogue, pieces, squares, chessgpt or uci")
-    add("--template", metavar="TEXT", help="your own prompt with {position}, {board} or {history}, or a file with it")
-    add("--answer", metavar="TEXT", help="how the move is marked, as 'I choose {move}!'")
-    add("--reasoning", type=int, metavar="N", help="tokens that the model may write before its answer")
-    add("--list-moves", action="store_true", help="list the legal moves in the prompt")
-    add("--system", metavar="TEXT", help="a system prompt, in a chat format")
-    add("--turns", type=int, metavar="N", help="earlier turns that stay in the conversation (dialogue: 4)")
-    add("--follow-up", metavar="TEXT", help="the prompt of each turn after the first")
-    add("--feedback", action=argparse.BooleanOptionalAction, help="say why an answer was illegal, and ask again")
-    add("--feedback-text", dest="feedback", metavar="TEXT", help="that message, with {reason}")
-    add("--chat-option", action="append", type=_pair, metavar="KEY=VALUE", help="an argument for the chat template")
+    for name, field in PromptOptions.model_fields.items():
+        flag, types = f"--{name.replace('_', '-')}", option_types(field)
+        if bool in types:
+            action = argparse.BooleanOptionalAction if field.default is None else "store_true"
+            add(flag, action=action, help=field.description)
+            if str in types:
+                add(f"{flag}-text", dest=name, metavar="TEXT", help="the same, in your own words")
+        elif get_origin(types[0]) is dict:  # One entry a flag, which is therefore named in the singular.
+            add(flag[:-1], dest=name, action="append", type=_pair, metavar="KEY=VALUE", help=field.description)
+        else:
+            kind, metavar = (str, "TEXT") if str in types else (int, "N")
+            add(flag, type=kind, metavar=metavar, help=field.description)
     return add
 
 
@@ -56,12 +59,11 @@ def read_options(args: argparse.Namespace) -> dict[str, Any]:
     from llmenv.evaluation.outputs import check_outputs
 
     options = {name: value for name, value in vars(args).items() if name not in ("command", "json", "run")}
-    if "chat_option" in options:
-        options["chat_options"] = dict(options.pop("chat_option"))
+    if "chat_options" in options:
+        options["chat_options"] = dict(args.chat_options)
     if "{" not in options.get("template", "{"):
-        names = ("save_answers", "save_games", "report", "plot", *["out"] * (args.command == "dataset"))
-        outputs = [options.get(name) for name in names]
-        check_outputs(outputs, [args.template])
+        outputs = ["out"] if args.command == "dataset" else ["save_answers", "save_games", "report", "plot"]
+        check_outputs([options.get(name) for name in outputs], [args.template])
         options["template"] = _read_template(Path(args.template))
     return options
 

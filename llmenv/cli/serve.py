@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 from llmenv.cli.options import PLAYERS, add_prompt_options, read_options
 from llmenv.common.errors import InputError
+from llmenv.prompting.options import PromptOptions
 
 _MOST_GAMES = 4096
 
@@ -14,9 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="default: this machine alone. The server asks for no password")
     add("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
-    add(
-        "--max-games", type=int, default=256, metavar="N", help=f"clients at once (default: 256; at most {_MOST_GAMES})"
-    )
+    add("--max-games", type=int, default=256, metavar="N", help=f"clients at once (default: 256; up to {_MOST_GAMES})")
     add("--game", default="chess", metavar="NAME", help="default: chess")
     add("--opponent", metavar="PLAYER", help=f"{PLAYERS} (default: random)")
     add("--color", metavar="C", help="the client's side: white, black, random or mover (default)")
@@ -36,10 +35,9 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"--max-games must be from 1 to {_MOST_GAMES}, not {args.max_games}")
     from llmenv.catalog import find_game
     from llmenv.integrations.openenv import serve
-    from llmenv.prompting.options import take_style
     from llmenv.text import default_style
 
     options = read_options(args)
     game = find_game(args.game)
-    style = take_style(game, options, default_style(game))
-    serve(**options, format=style)
+    prompt = {name: options.pop(name) for name in PromptOptions.model_fields if name in options}
+    serve(**options, format=PromptOptions.of(prompt).style(game, default_style(game)))

@@ -5,12 +5,7 @@ import argparse
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "recipe",
-        nargs="?",
-        metavar="RECIPE",
-        help="quickstart (default), games, endgames, chat, another or a TOML file",
-    )
+    add("recipe", nargs="?", metavar="RECIPE", help="quickstart (default), games, chat, another or a TOML file")
     add("--model", metavar="M", help="a Hugging Face name, a model folder or a run folder to start from")
     add("--positions", metavar="FILE", help="start games from this file's positions")
     add("--out", metavar="DIR", help="the run folder, which must be new (default: runs/RECIPE)")

@@ -1,10 +1,12 @@
-"""The options after a player's name, as in `stockfish,skill=3,depth=8`."""
+"""Options checked by pydantic: keyword arguments, or those in a player's text, as in `stockfish,skill=3`."""
 
 import re
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from types import NoneType, UnionType
+from typing import Any, Self, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic.fields import FieldInfo
 
 from llmenv.common.credentials import hide_secrets, is_secret
 from llmenv.common.errors import InputError
@@ -16,24 +18,35 @@ _NEXT_OPTION = re.compile(r"(?=,\s*[A-Za-z][\w .-]*=)")
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        """The checked options, or an `InputError` that names the first bad one."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+        if isinstance(own := problem.get("ctx", {}).get("error"), InputError):
+            raise own
+        if (name := str(problem["loc"][0])) not in cls.model_fields:  # Its value is not shown: it may be a key.
+            raise InputError(f"unknown option {quote(name)}: there are {', '.join(cls.model_fields)}")
+        cause = problem["msg"].replace("Input should", "must")
+        raise InputError(f"{name} {cause}, not {quote(hide_secrets(str(problem['input'])))}")
+
 
 Kind = TypeVar("Kind", bound=Options)
+
+
+def option_types(field: FieldInfo) -> tuple[Any, ...]:
+    """The types that a field takes, apart from None."""
+    kinds = get_args(field.annotation) if get_origin(field.annotation) in (Union, UnionType) else [field.annotation]
+    return tuple(kind for kind in kinds if kind is not NoneType)
 
 
 def parse_options(text: str, kind: type[Kind]) -> tuple[str, Kind]:
     """The text before the first `,name=value`, and the checked values."""
     refuse_secrets(text)
     head, values = split_options(text)
-    try:
-        return head, kind.model_validate(values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        name = str(problem["loc"][0])
-        if name not in kind.model_fields:  # Its value is not shown: it may be a key.
-            raise InputError(f"unknown option {quote(name)}: there are {', '.join(kind.model_fields)}") from None
-        raise InputError(
-            f"{problem['msg'].replace('Input should', f'{name} must')}, not {quote(values[name])}"
-        ) from None
+    return head, kind.of(values)
 
 
 def split_options(text: str) -> tuple[str, dict[str, str]]:

@@ -46,12 +46,8 @@ def evaluate(
     options |= {} if player is None else {"player": player}
     with memory_advice("--limit, --samples or --batch"), RunFolder(OPTIONS_FILE, out, resume) as folder:
         result, run = _measure(RunOptions("eval", folder, options))
-        with run.optional():
-            folder.write({"result.json": result.to_dict()})
-        for path in filter(None, [run.settings.report, folder.file("report.html")]):
-            with run.optional():
-                result.save_report(path)
-        return run.conclude(result)
+        run.conclude(result)
+        return result
 
 
 def _measure(stored: RunOptions) -> tuple[Evaluation, Run]:
@@ -105,8 +101,8 @@ def _measure(stored: RunOptions) -> tuple[Evaluation, Run]:
 
 def seat(who: PlayerLike, game: Game, settings: Settings, stack: ExitStack, *, own: bool) -> BasePlayer:
     """A player that samples as the `settings` say until the `stack` closes. The prompt options are for `own` ones."""
-    prompt = settings.prompt | {"legal_only": settings.legal_only} if own else {}
-    if own and not isinstance(who, str | os.PathLike) and any(settings.prompt.values()):
+    prompt = settings.given() | {"legal_only": settings.legal_only} if own else {}
+    if own and not isinstance(who, str | os.PathLike) and settings.given():
         raise InputError("a ready-made player keeps its own prompt: set the format where you make it")
     found = stack.enter_context(open_player(who, game, device=find_device(settings.device), **prompt))
     changes = {"temperature": settings.temperature, "attempts": settings.attempts}

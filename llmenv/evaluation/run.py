@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any
 
 from llmenv.common.errors import RunError
 from llmenv.common.limits import memory_advice
@@ -14,8 +14,6 @@ from llmenv.games.player import Analyst
 from llmenv.games.record import Record
 from llmenv.runs.folder import RunFolder, say
 from llmenv.runs.journal import BudgetSpent
-
-Result = TypeVar("Result")
 
 
 @dataclass
@@ -60,14 +58,18 @@ class Run:
             except RunError as error:
                 self.problems.append(error)
 
-    def conclude(self, result: Result) -> Result:
-        """Return the `result`, or raise what went wrong with the result attached."""
-        if (error := self.error) is None:
-            if self.stopped and self.folder.resume_hint:
-                say(self.folder.resume_hint)
-            return result
-        vars(error)["result"] = result
-        raise error
+    def conclude(self, result: Any) -> None:
+        """Save the `result` and its report. Then raise what went wrong, if anything did, with the result attached."""
+        with self.optional():
+            self.folder.write({"result.json": result.to_dict()})
+        for path in filter(None, [self.settings.report, self.folder.file("report.html")]):
+            with self.optional():
+                result.save_report(path)
+        if error := self.error:
+            vars(error)["result"] = result
+            raise error
+        if self.stopped and self.folder.resume_hint:
+            say(self.folder.resume_hint)
 
     def centipawn_loss(self, groups: Callable[[], Sequence[Sequence[Record]]]) -> Estimate | None:
         if self.engine is not None and not self.error:

@@ -1,50 +1,27 @@
 """What to measure, and how."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, Self
 
 import torch
-from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, SkipValidation, ValidationError
-from pydantic.dataclasses import dataclass
+from pydantic import Field, NonNegativeInt, PositiveInt, SkipValidation, model_validator
 
 from llmenv.common.errors import InputError
 from llmenv.common.files.text import FilePath
 from llmenv.common.limits import MAX_ANSWERS, MAX_GAMES, MAX_MOVES, MAX_ROWS
-from llmenv.common.quoting import quote
 from llmenv.games.game import Game
 from llmenv.games.record import Record
 from llmenv.games.starts import Starts
-from llmenv.games.styles import Style
-from llmenv.players import PlayerLike
-from llmenv.prompting.options import PROMPT_OPTIONS
+from llmenv.players import PlayerLike, PlayerOptions
 from llmenv.transforms.rewards import Rewards, Term, as_terms
 
 
-@dataclass(frozen=True, kw_only=True, config=ConfigDict(extra="forbid", arbitrary_types_allowed=True))
-class Settings:
+class Settings(PlayerOptions, arbitrary_types_allowed=True):
     """The options of `evaluate` and of `llmenv eval`."""
 
     game: SkipValidation[str | Game | None] = None
     """The default is the one on the model's card, else chess."""
-    format: str | Style | None = None
-    """This and the next nine set a language model's prompt, as in `find_player`."""
-    template: str | None = None
-    answer: str | None = None
-    reasoning: int | None = None
-    list_moves: bool = False
-    system: str | None = None
-    turns: int | None = None
-    follow_up: str | None = None
-    feedback: bool | str | None = None
-    chat_options: Mapping[str, Any] | None = None
-    temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
-    """The default is 1, or that of a ready-made player."""
-    attempts: PositiveInt | None = None
-    """Tries at a move before it counts as failed or forfeits a game. The default is 5, or the player's."""
-    legal_only: bool = False
-    """Hold local models to legal moves in games and puzzles. Validity always has the whole vocabulary."""
 
     positions: SkipValidation[Starts | FilePath | Sequence[str | Record] | None] = None
     """For validity: a file, one position or a list. By default, positions after random play."""
@@ -72,7 +49,7 @@ class Settings:
     save_answers: FilePath | None = None
     save_games: FilePath | None = None
     report: FilePath | None = None
-    max_cost: PositiveFloat | None = None
+    max_cost: Annotated[float, Field(gt=0, allow_inf_nan=True)] | None = None
     """Stop asking once endpoints with prices have cost this much."""
     strict: bool = False
     """Stop at a bad record in a file, instead of skipping it."""
@@ -83,31 +60,12 @@ class Settings:
     progress: bool = False
     """Show progress bars on a terminal's stderr."""
 
-    @classmethod
-    def of(cls, options: Mapping[str, Any]) -> "Settings":
-        """The settings, or an `InputError` that names the first bad option."""
-        try:
-            return cls(**options)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            if not problem["loc"]:
-                raise problem["ctx"]["error"] from None
-            name, known = problem["loc"][0], [each.name for each in fields(cls)]
-            if name not in known:
-                raise InputError(f"unknown option {name!r}: there are {', '.join(known)}") from None
-            cause = problem["msg"].replace("Input should", "must")
-            raise InputError(f"{name} {cause}, not {quote(str(problem['input']))}") from None
-
     @cached_property
     def terms(self) -> dict[str, Term]:
         return as_terms({} if self.rewards is None else self.rewards)
 
-    @property
-    def prompt(self) -> dict[str, Any]:
-        """The options of `find_player` that are set."""
-        return {name: value for name in PROMPT_OPTIONS if (value := getattr(self, name)) is not None}
-
-    def __post_init__(self) -> None:
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
         _ = self.terms  # Checks the rewards.
         if self.plies is not None and self.plies[0] > self.plies[1]:
             raise InputError(f"plies must go from low to high, not {self.plies[0]}–{self.plies[1]}")
@@ -117,3 +75,4 @@ class Settings:
             raise InputError("positions and saved answers need at least 1 sample")
         if not self.games and (self.save_games or self.openings or self.opponent != "random"):
             raise InputError("an opponent, openings and saved games need a number of games, as in --games 20")
+        return self

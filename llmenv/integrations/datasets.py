@@ -29,7 +29,7 @@ from llmenv.games.record import Record
 from llmenv.games.starts import MAX_GAME_POSITIONS, Starts
 from llmenv.integrations.rows import completion, prompt_rows
 from llmenv.players import game_of, open_player
-from llmenv.prompting.options import take_style
+from llmenv.prompting.options import PromptOptions, refuse_force_answer
 from llmenv.prompting.renderer import Renderer
 from llmenv.runs.journal import Account, Journal
 from llmenv.training.collection.positions import derive, is_held_out
@@ -77,7 +77,8 @@ def write_dataset(
     check_outputs([out], [source, opponent, positions])
     is_file = os.path.isfile(source)  # noqa: PTH113
     rules = find_game(game or (None if is_file else game_of(source)) or "chess")
-    renderer = Renderer(rules, take_style(rules, prompt, None))
+    renderer = Renderer(rules, PromptOptions.of(prompt).style(rules))
+    refuse_force_answer(renderer.style)
     skips = Skips()
     with ExitStack() as stack:
         if is_file:

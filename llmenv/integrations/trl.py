@@ -25,6 +25,7 @@ from llmenv.policies.lm.contexts import Edits
 from llmenv.policies.lm.model import LanguageModel
 from llmenv.policies.lm.policy import ModelPolicy
 from llmenv.prompting.completion import Completion
+from llmenv.prompting.options import refuse_force_answer
 from llmenv.prompting.renderer import Renderer, find_style
 from llmenv.prompting.turn import Turn
 from llmenv.training.collection.positions import Pools, derive, is_held_out
@@ -96,6 +97,7 @@ def reward_functions(
     that are messages or hold its markers.
     """
     check_rewards(penalty=penalty, result=result, material=material, legal=legal)
+    refuse_force_answer(format)
     rules = find_game(game)
     weights = {"legal": legal, "result": result, "material": material}
     terms = {name: Term(weight, getattr(built_in, name)) for name, weight in weights.items() if weight}

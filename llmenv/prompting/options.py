@@ -1,69 +1,87 @@
-"""Changing a format's prompt and answer markers from plain options."""
+"""The options that change a format's prompt and answer markers."""
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from pydantic import Field, NonNegativeInt, field_validator
 
 from llmenv.common.errors import InputError
+from llmenv.common.options import Options, refuse_secrets
 from llmenv.games.fields import check_fields, escape
-from llmenv.games.game import Game
 from llmenv.games.styles import FEEDBACK, Style, Template
-from llmenv.prompting.renderer import find_style
 
-PROMPT_OPTIONS = (
-    *("format", "template", "answer", "reasoning", "list_moves"),
-    *("system", "turns", "follow_up", "feedback", "chat_options"),
-)
+if TYPE_CHECKING:  # The command line's help needs this module, and cannot wait for torch.
+    from llmenv.games.game import Game
 
 
-def take_style(game: Game, options: dict[str, Any], default: str | Style | None) -> Style:
-    """The style that the prompt's options describe. They are taken out of `options`."""
-    given = {name: options.pop(name) for name in PROMPT_OPTIONS if name in options}
-    return restyle(game, find_style(game, given.pop("format", None) or default), **given)
+class PromptOptions(Options, frozen=True, validate_by_name=True, validate_by_alias=False):
+    """Each field is a flag, a keyword of `find_player`, `evaluate` and `rate`, and under its alias a recipe key.
+
+    None keeps what the format has. A field that is named as one of `Template` replaces that one, and so reaches the
+    model's card.
+    """
+
+    format: str | Style | None = Field(None, description="pgn, fen, chat, dialogue, pieces, squares, chessgpt or uci")
+    template: str | None = Field(
+        None, alias="text", description="your own prompt with {position}, {board} or {history}, or a file with it"
+    )
+    answer: str | None = Field(None, description="how the move is marked, as 'I choose {move}!'")
+    reasoning: NonNegativeInt | None = Field(None, description="tokens that the model may write before its answer")
+    force_answer: bool | None = Field(None, description="when those run out, start a local model's answer for it")
+    list_moves: bool = Field(False, alias="legal_moves", description="list the legal moves in the prompt")
+    system: str | None = Field(None, description="a system prompt, in a chat format")
+    turns: NonNegativeInt | None = Field(None, description="earlier turns that stay in the conversation (dialogue: 4)")
+    follow_up: str | None = Field(None, description="the prompt of each turn after the first")
+    feedback: bool | str | None = Field(None, description="say why an answer was illegal, and ask again")
+    chat_options: dict[str, Any] | None = Field(None, description="an argument for the chat template")
+
+    @field_validator("chat_options")
+    @classmethod
+    def _hold_no_secret(cls, options: dict[str, Any] | None) -> dict[str, Any] | None:
+        refuse_secrets(options or {})
+        return options
+
+    def given(self) -> dict[str, Any]:
+        """The prompt's options that differ from their defaults."""
+        fields = PromptOptions.model_fields
+        return {name: value for name, value in self if name in fields and value != fields[name].default}
+
+    def style(self, game: "Game", default: str | Style | None = None) -> Style:
+        """The style of `format`, or else of `default`, with the other options applied."""
+        from llmenv.prompting.renderer import find_style
+
+        changes = self.given()
+        style = find_style(game, changes.pop("format", None) or default)
+        if "template" in changes:
+            style = _own_template(game, changes.pop("template"), style)
+        if not changes:
+            return style
+        if not isinstance(style, Template):
+            names = " or ".join(name for name, each in game.formats.items() if isinstance(each, Template))
+            raise InputError(f"changes to the prompt or the answer need a template, or the format {names}")
+        if changes.pop("list_moves", False):
+            style = replace(style, text=_listing(style.text), follow_up=style.follow_up and _listing(style.follow_up))
+        if isinstance(self.feedback, bool):
+            changes["feedback"] = FEEDBACK if self.feedback else ""
+        if self.reasoning == 0:
+            changes.setdefault("force_answer", False)
+        if self.answer is not None:
+            changes = _texts_for(self.answer, style) | changes
+        return replace(style, **changes)
 
 
-def restyle(
-    game: Game,
-    style: Style,
-    *,
-    template: str | None = None,
-    answer: str | None = None,
-    reasoning: int | None = None,
-    list_moves: bool = False,
-    system: str | None = None,
-    turns: int | None = None,
-    follow_up: str | None = None,
-    feedback: bool | str | None = None,
-    chat_options: Mapping[str, Any] | None = None,
-) -> Style:
-    """`style` with each option that is given. All but `template` need a style that is a `Template`."""
-    if template is not None:
-        style = _own_template(game, template, style)
-    if isinstance(feedback, bool):
-        feedback = FEEDBACK if feedback else ""
-    options: dict[str, Any] = {
-        "reasoning": reasoning,
-        "system": system,
-        "turns": turns,
-        "follow_up": follow_up,
-        "feedback": feedback,
-        "chat_options": chat_options,
-    }
-    changes = {name: value for name, value in options.items() if value is not None}
-    if answer is None and not list_moves and not changes:
-        return style
-    if not isinstance(style, Template):
-        names = " or ".join(name for name, each in game.formats.items() if isinstance(each, Template))
-        raise InputError(f"changes to the prompt or the answer need a template, or the format {names}")
-    if list_moves:
-        style = replace(style, text=_listing(style.text), follow_up=style.follow_up and _listing(style.follow_up))
-    if answer is not None:
-        style = _with_answer(style, answer)
-    return replace(style, **changes)
+def refuse_force_answer(style: object) -> None:
+    """For whatever handles text alone, and so cannot tell when a reasoning budget has run out."""
+    if isinstance(style, Template) and style.force_answer:
+        raise InputError("force_answer needs a local model whose tokens llmenv counts: here it sees only text")
 
 
 def upgrade_prompt(stored: Mapping[str, Any], usual: object = None) -> dict[str, Any]:
-    """Options from a version 1 folder or recipe, rewritten to give the prompts and answers that they gave then."""
+    """Options from a version 1 folder or recipe, rewritten to give the prompts and answers that they gave then.
+
+    `usual` is the format that the model has if the options name none.
+    """
     texts = {
         name: escape(text)
         for name in ("template", "system", "follow_up", "feedback")
@@ -80,7 +98,7 @@ def _listing(text: str) -> str:
     return f"{head}{newline}Legal moves: {{legal_moves}}\n{cue}"
 
 
-def _own_template(game: Game, text: str, base: Style) -> Template:
+def _own_template(game: "Game", text: str, base: Style) -> Template:
     """A prompt in the notation of `base`, sent the same way. The answer is a bare move unless it has a system text."""
     check_fields(text)
     if not any(f"{{{field}}}" in text for field in ("position", "board", "history", "legal_moves")):
@@ -93,13 +111,10 @@ def _own_template(game: Game, text: str, base: Style) -> Template:
     return Template(text.rstrip(" "), "{move}" if chat or text.endswith("\n") else " {move}", notation, chat)
 
 
-def _with_answer(old: Template, answer: str) -> Template:
-    new = replace(old, answer=answer)
-    # A built-in prompt that names the old markers must name the new ones.
-    example = answer.replace("{move}", "MOVE").strip()
-    text, system = (
-        each.replace(f"between {old.opener} and {old.closer}", f'in the form "{example}"')
-        for each in (old.text, old.system)
-    )
-    glued = new.opener and not (new.chat or text[-1:].isspace() or new.opener[0].isspace())
-    return replace(new, text=f"{text}\n" if glued else text, system=system)
+def _texts_for(answer: str, old: Template) -> dict[str, Any]:
+    """The text and system prompt that go with a new `answer`. The built-in ones name their markers."""
+    named, example = f"between {old.opener} and {old.closer}", answer.replace("{move}", "MOVE").strip()
+    text, system = (each.replace(named, f'in the form "{example}"') for each in (old.text, old.system))
+    opener = Template(text, answer).opener
+    glued = opener and not (old.chat or text[-1:].isspace() or opener[0].isspace())
+    return {"text": f"{text}\n" if glued else text, "system": system}

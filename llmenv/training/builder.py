@@ -25,8 +25,7 @@ from llmenv.policies.lm.policy import ModelPolicy
 from llmenv.policies.lm.tiny import token_features
 from llmenv.policies.lm.weights import frozen_copy
 from llmenv.policies.players import RandomPlayer
-from llmenv.prompting.options import restyle
-from llmenv.prompting.renderer import Renderer, find_style
+from llmenv.prompting.renderer import Renderer
 from llmenv.training.collection.collectors import Collector, GroupCollector, WindowCollector
 from llmenv.training.collection.examples import GameFile, ScoredGames, ScoredPositions, TargetSource
 from llmenv.training.collection.graph import GraphRollout
@@ -120,22 +119,11 @@ def build_trainer(
 
 def _choose_renderer(config: TrainConfig, game: Game) -> Renderer:
     """The recipe's format, or else the one that the model was trained in, with any changes to its text."""
-    prompt = config.prompt
     usual: Any = config.model.format or None
     if config.model.name:
         card = read_card(config.model.name)
         usual = card.format if card.game == game.name else None
-    style = restyle(
-        game,
-        find_style(game, prompt.format or usual),
-        template=prompt.text or None,
-        answer=prompt.answer or None,
-        reasoning=prompt.reasoning or None,
-        list_moves=prompt.legal_moves,
-        chat_options=prompt.chat_options or None,
-        **prompt.model_dump(include={"system", "turns", "follow_up", "feedback"}),
-    )
-    return Renderer(game, style)
+    return Renderer(game, config.prompt.style(game, usual))
 
 
 def _reward_terms(

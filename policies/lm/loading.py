@@ -18,7 +18,7 @@ from llmenv.games.styles import Template
 
 CARD, VALUE_HEAD = "llmenv.json", "value_head.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Card(NamedTuple):
@@ -154,11 +154,10 @@ def _save_rest(folder: Path, model: Loaded) -> None:
     if model.value_head is not None:
         save_file(model.value_head, folder / VALUE_HEAD)
     game, style = model.card
-    card = {
-        "format_version": FORMAT_VERSION,
-        "game": game,
-        "format": style.to_dict() if isinstance(style, Template) else style,
-    }
+    # Version 3 added only this. Without it, a release that reads version 2 can use the model too.
+    version = 3 if isinstance(style, Template) and style.force_answer else 2
+    stored = style.to_dict() if isinstance(style, Template) else style
+    card = {"format_version": version, "game": game, "format": stored}
     (folder / CARD).write_text(json.dumps(card, indent=2) + "\n", encoding="utf-8")
 
 

@@ -2,9 +2,10 @@ import pytest
 
 from llmenv.catalog import find_game
 from llmenv.common.errors import InputError
+from llmenv.common.options import without_secrets
 from llmenv.evaluation import evaluate
 from llmenv.games import Template
-from llmenv.players import find_player, game_of, needs_consent, without_secrets
+from llmenv.players import find_player, game_of, needs_consent
 from llmenv.policies import GreedyPlayer
 from llmenv.policies.lm.loading import Card, Loaded, save_model
 from tests.support import models

@@ -20,15 +20,14 @@ from llmenv.evaluation.run import Run
 from llmenv.evaluation.settings import Settings
 from llmenv.games.game import Game
 from llmenv.games.player import BasePlayer
-from llmenv.players import PlayerLike, game_of
-from llmenv.prompting.options import PROMPT_OPTIONS
+from llmenv.players import PlayerLike, PlayerOptions, game_of
 from llmenv.runs.folder import RunFolder
 from llmenv.runs.journal import Account
 from llmenv.runs.options import OPTIONS_FILE, RunOptions
 
 OPTIONS = (
-    *("games", "engine", "checkpoints", "openings", "max_moves", "game", "temperature", "attempts", "legal_only"),
-    *("save_games", "report", "plot", "max_cost", "device", "batch", "seed", "progress", *PROMPT_OPTIONS),
+    *("games", "engine", "checkpoints", "openings", "max_moves", "game", "save_games", "report", "plot", "max_cost"),
+    *("device", "batch", "seed", "progress", *PlayerOptions.model_fields),
 )
 
 
@@ -48,15 +47,11 @@ def rate(*players: PlayerLike, out: FilePath | None = None, resume: FilePath | N
         raise InputError(f"unknown option {min(unknown)!r}: there are {', '.join(OPTIONS)}")
     with RunFolder(OPTIONS_FILE, out, resume) as folder:
         result, run = _play(RunOptions("rate", folder, options | ({"players": players} if players else {})))
-        with run.optional():
-            folder.write({"result.json": result.to_dict()})
         for path in filter(None, [options.get("plot"), folder.file("ratings.png")]):
             with run.optional():
                 result.save_plot(path)
-        for path in filter(None, [run.settings.report, folder.file("report.html")]):
-            with run.optional():
-                result.save_report(path)
-        return run.conclude(result)
+        run.conclude(result)
+        return result
 
 
 def _play(stored: RunOptions) -> tuple[Ratings, Run]:
@@ -69,8 +64,8 @@ def _play(stored: RunOptions) -> tuple[Ratings, Run]:
     plot = options.pop("plot", None)
     if plot and Path(plot).suffix not in (".png", ".svg"):
         raise InputError(f"a plot is a .png or an .svg file, not {plot}")
-    settings = Settings.of(options | ({} if options["games"] else {"games": 1}))
-    if options["games"] < 2 or options["games"] % 2:
+    settings = Settings.of(options) if options["games"] else None
+    if settings is None or settings.games % 2:
         raise InputError(f"games must be an even number from 2 up, as each opening is played twice: {options['games']}")
     check_outputs([settings.save_games, settings.report, plot], [*given, settings.openings], folder.file(""))
     game = find_game(settings.game or next(filter(None, map(game_of, given)), "chess"))

@@ -105,7 +105,8 @@ class Tournament:
         self._due[pairing] = total
         places = [self._everyone.index(name) for name in pairing]  # A name can change on resuming.
         number = crc32(f"{places} {done}".encode()) if self.version > 1 else self._matches
-        settings = replace(self.settings, games=total - done, seed=self.settings.seed * 100_003 + number)
+        seed = self.settings.seed * 100_003 + number
+        settings = self.settings.model_copy(update={"games": total - done, "seed": seed})
         players = (self.seat(pairing[0]), self.seat(pairing[1]))
         batch = settings.batch or min(player.batch for player in players)
         openings = find_openings(self.game, settings, Skips())

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from llmenv.common.errors import InputError
 from llmenv.common.files.text import open_text
+from llmenv.common.options import option_types
+from llmenv.prompting.options import upgrade_prompt
 from llmenv.training.config.settings import FORMAT_VERSION, TrainConfig
 
 BUILT_IN = Path(__file__).parents[1] / "recipes"
@@ -52,15 +54,10 @@ def validate(values: Mapping[str, Any], overrides: Mapping[str, Any], source: st
 def _from_version_1(config: TrainConfig) -> TrainConfig:
     """The same prompts and answers as the run was started with."""
     from llmenv.policies.lm.loading import read_card
-    from llmenv.prompting.options import upgrade_prompt
 
     prompt, model = config.prompt, config.model
-    usual = read_card(model.name).format if model.name and prompt.text else model.format
-    old = prompt.model_dump(include={"system", "follow_up", "feedback"})
-    old |= {"template": prompt.text, "format": prompt.format or usual}
-    changes = {name: value for name, value in upgrade_prompt(old).items() if value != old[name]}
-    changes["text"] = changes.pop("template", prompt.text)
-    return config.model_copy(update={"prompt": prompt.model_copy(update=changes)})
+    usual = read_card(model.name).format if model.name and prompt.template else model.format
+    return config.model_copy(update={"prompt": prompt.model_copy(update=upgrade_prompt(prompt.given(), usual))})
 
 
 def _settings(values: Mapping[str, Any], overrides: Mapping[str, Any], source: str) -> TrainConfig:
@@ -68,29 +65,46 @@ def _settings(values: Mapping[str, Any], overrides: Mapping[str, Any], source: s
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(f"{source} has format version {version}, which needs a newer llmenv")
     overrides = _absolute(flatten(overrides), Path())
-    merged, known = _overlay(values, overrides), flatten(TrainConfig(iterations=0).model_dump())
+    merged, known = _overlay(values, overrides), _setting_types()
     nested: dict[str, Any] = {}
+    chat_options = {}
+
+    def bad(key: str, message: str) -> InputError:
+        return InputError(message if key in overrides else f"{source}: {message}")
+
     for key, value in merged.items():
         if key.startswith(_CHAT_OPTIONS):
-            nested.setdefault("prompt", {}).setdefault("chat_options", {})[key.removeprefix(_CHAT_OPTIONS)] = value
-            continue
-        if key not in known:
+            chat_options[key.removeprefix(_CHAT_OPTIONS)] = value
+        elif key not in known:
             close = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(key, known, 1)
             hint = f" (did you mean {' or '.join(close)}?)" if close else ""
-            raise InputError(f"{'' if key in overrides else f'{source}: '}unknown setting {key!r}{hint}")
-        if isinstance(value, bool) and not isinstance(known[key], bool) and key != "prompt.feedback":
-            raise InputError(f"{'' if key in overrides else f'{source}: '}{key} cannot be true or false")
-        section, _, name = key.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[name] = value
+            raise bad(key, f"unknown setting {key!r}{hint}")
+        elif isinstance(value, bool) and bool not in known[key]:
+            raise bad(key, f"{key} cannot be true or false")
+        else:
+            section, _, name = key.rpartition(".")
+            (nested.setdefault(section, {}) if section else nested)[name] = value
+    if chat_options:
+        nested.setdefault("prompt", {})["chat_options"] = chat_options
     try:
         return TrainConfig(**nested).model_copy(update={"format_version": FORMAT_VERSION})
     except ValidationError as error:
         problem = error.errors()[0]
-        key, cause = ".".join(map(str, problem["loc"][:2])), problem["msg"].removeprefix("Value error, ")
-        place = "" if key in overrides else f"{source}: "
-        if isinstance(problem.get("ctx", {}).get("error"), InputError):  # The value is a secret.
-            raise InputError(f"{place}{key}: {cause}") from None
-        raise InputError(f"{place}{key} = {merged[key]!r}: {cause}" if key in merged else place + cause) from None
+    key, cause = ".".join(map(str, problem["loc"][:2])), problem["msg"].removeprefix("Value error, ")
+    secret = isinstance(problem.get("ctx", {}).get("error"), InputError)
+    shown = f"{key} = {merged[key]!r}" if key in merged and not secret else key
+    raise bad(key, f"{shown}: {cause}" if key else cause)
+
+
+def _setting_types(kind: type[BaseModel] = TrainConfig, prefix: str = "") -> dict[str, tuple[Any, ...]]:
+    """The types that each dotted key takes."""
+    types = {}
+    for name, field in kind.model_fields.items():
+        if isinstance(field.default, BaseModel):
+            types |= _setting_types(type(field.default), f"{name}.")
+        else:
+            types[prefix + (field.alias or name)] = option_types(field)
+    return types
 
 
 def parse_override(text: str) -> tuple[str, Any]:
@@ -102,7 +116,7 @@ def parse_override(text: str) -> tuple[str, Any]:
         parsed = tomllib.loads(f"value = {value}")["value"]
     except tomllib.TOMLDecodeError:
         return key, value
-    wants_text = isinstance(flatten(TrainConfig(iterations=0).model_dump()).get(key), str)
+    wants_text = _setting_types().get(key) == (str,)
     return key, value if wants_text and not isinstance(parsed, str) else parsed
 
 

@@ -6,6 +6,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validat
 
 from llmenv.common.limits import MAX_GAMES, MAX_MOVES, MAX_ROWS
 from llmenv.common.options import refuse_secrets
+from llmenv.prompting.options import PromptOptions
 
 FORMAT_VERSION = 2
 
@@ -51,17 +52,16 @@ class ModelConfig(Config):
     gradient_checkpointing: bool = False
 
 
-class PromptConfig(Config):
-    format: str = ""
-    text: str = ""
-    answer: str = ""
-    reasoning: Whole = 0
-    legal_moves: bool = False
-    system: str | None = None
-    turns: Whole | None = None
-    follow_up: str | None = None
-    feedback: bool | str | None = None
-    chat_options: dict[str, bool | int | float | str] = {}
+class PromptConfig(PromptOptions, validate_by_alias=True, serialize_by_alias=True):
+    """The prompt's options, held to values that a run can store."""
+
+    format: str | None = None
+    chat_options: dict[str, bool | int | float | str] | None = None
+
+    @field_validator("format", "template", "answer", "reasoning")
+    @classmethod
+    def _empty_is_unset(cls, value: str | int | None) -> str | int | None:
+        return value or None
 
 
 class PositionsConfig(Config):

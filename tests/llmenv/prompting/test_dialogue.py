@@ -6,7 +6,7 @@ import llmenv
 from llmenv.games import Games
 from llmenv.games.chess import Chess
 from llmenv.prompting.chat import as_dicts
-from llmenv.prompting.options import restyle
+from llmenv.prompting.options import PromptOptions
 from tests.support import chats, models
 from tests.support.endpoint import serve
 
@@ -23,9 +23,8 @@ class Talk:
     def __init__(self, tokenizer, **changes):
         options = {name: changes.pop(name) for name in ("max_context", "on_illegal", "stop_tokens") if name in changes}
         self.tokenizer, self.context = tokenizer, []
-        self.env = llmenv.make(
-            "chess", tokenizer, format=restyle(Chess(), DIALOGUE, **changes), opponent=first_move, **options
-        )
+        style = PromptOptions.of(changes).style(Chess(), DIALOGUE)
+        self.env = llmenv.make("chess", tokenizer, format=style, opponent=first_move, **options)
         self.take(self.env.reset())
 
     def take(self, td):

@@ -14,6 +14,7 @@ import llmenv
 import llmenv.prompting.options
 from llmenv.games import Games, Starts
 from llmenv.games.chess import Chess
+from llmenv.prompting.options import PromptOptions
 from llmenv.transforms import make_format
 from tests.support import chats, envs, models
 
@@ -176,7 +177,7 @@ def test_an_answer_is_forced_only_once_a_reply():
 
 
 def test_a_step_that_adds_a_token_stores_a_token():
-    style = llmenv.prompting.options.restyle(Chess(), Chess().formats["dialogue"], reasoning=4000)
+    style = PromptOptions(reasoning=4000).style(Chess(), "dialogue")
     env = llmenv.make("chess", models.tokenizer(), num_envs=3, format=style)
     steps = env.rollout(20, lambda td: td.set("action", torch.tensor([5, 6, 7])))
     assert steps["next", "tokens"].shape[2] > 4000 and steps["next", "tokens"][:, :, 0].unique().tolist() == [5, 6, 7]

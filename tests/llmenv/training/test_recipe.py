@@ -79,7 +79,7 @@ def test_a_run_stored_in_version_1_keeps_its_mix_its_misspelling_and_its_notatio
     )
     assert (config.positions.random_share, config.positions.plies) == (0.6, (0, 9))
     assert validate(flatten(config.model_dump()), {}, "recipe.json") == config
-    player = build(**{"prompt.text": config.prompt.text, "prompt.format": config.prompt.format}).validator.player
+    player = build(**{"prompt.text": config.prompt.template, "prompt.format": config.prompt.format}).validator.player
     assert player.renderer.notation is player.game.notation("san")
     assert "{postion} Na3" in player.tokenizer.decode(player.prompts(Starts.of(player.game))[0])
 
