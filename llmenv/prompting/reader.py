@@ -116,7 +116,7 @@ class Reader(Stateful):
     @property
     def answering(self) -> Tensor | None:
         """[B] The rows that are writing their move, or None in a format without reasoning."""
-        return self._mode.take(self.state) == Mode.ANSWERING if self.opener else None
+        return self._mode.take(self.state) == Mode.ANSWERING.value if self.opener else None
 
     def token_at(self, place: Tensor) -> Tensor:
         """[B] The token at `place` [B] of each reply."""
@@ -144,7 +144,8 @@ class Reader(Stateful):
         """Take the replies under `mask` [B] that have ended, and start new ones. `tokens` holds them until the next."""
         added = self._force_answers(mask) if self.force_answer else {}
         ended = self.ended & mask
-        spelled = ended if self.lexicon.prefix_free else ended & (self._mode.take(self.state) == Mode.DONE)
+        done = self._mode.take(self.state) == Mode.DONE.value  # Dynamo takes a tensor for unequal to any enum.
+        spelled = ended if self.lexicon.prefix_free else ended & done
         move = self.legal.match(spelled, self._word.take(self.node), self._mark.take(self.node))
         self.reading = Reading(ended, move, self.length, self.state, self.forced, added)
         self.clear(ended)
