@@ -20,6 +20,7 @@ from llmenv.games.chess.engine import Engine
 from llmenv.games.chess.fen import replay
 from llmenv.games.chess.files.readers import read_puzzles, read_records
 from llmenv.games.chess.formats import FORMATS
+from llmenv.games.chess.kernel_check import check_kernels
 from llmenv.games.chess.moves import notations
 from llmenv.games.chess.replies import judge_move
 from llmenv.games.chess.tables import tables
@@ -157,7 +158,9 @@ class Chess(Game[Boards]):
 
     def to(self, device: torch.device | str) -> Self:
         game = super().to(device)
-        tables(torch.empty(0, device=device).device)  # Built now, so that no compiled step has to.
+        device = torch.empty(0, device=device).device
+        if tables(device).launch and device.type == "cuda":  # Built now, so that no compiled step has to.
+            check_kernels(device)
         return game
 
     def without_claims(self) -> Self:
