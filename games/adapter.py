@@ -73,6 +73,7 @@ class Adapted(Game[Played]):
 
     endings = _ENDINGS
     plain = "plain"
+    formats = _FORMATS
     on_host = True
 
     def __init__(self, new: NewGame, moves: Iterable[str], sides: tuple[str, str], max_plies: int) -> None:
@@ -90,10 +91,6 @@ class Adapted(Game[Played]):
     @property
     def notations(self) -> Mapping[str, Notation]:
         return self._notations
-
-    @property
-    def formats(self) -> Mapping[str, Style]:
-        return _FORMATS
 
     def parse(self, texts: Sequence[str | None]) -> Played:
         lines = [self._read(text or "") for text in texts]

@@ -10,7 +10,7 @@ Each column takes seven bits. The seventh stays empty, so that no line runs on i
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -71,14 +71,8 @@ class Connect4(Game[Discs]):
     endings = (PLAYING, Ending("four in a row", -1), Ending("full board", 0))
     max_legal = COLUMNS
     plain = "column"
-
-    @property
-    def notations(self) -> Mapping[str, Notation]:
-        return _NOTATIONS
-
-    @property
-    def formats(self) -> Mapping[str, Style]:
-        return _FORMATS
+    notations = _NOTATIONS
+    formats = _FORMATS
 
     def parse(self, texts: Sequence[str | None]) -> Discs:
         positions = torch.tensor([_read(text or "") for text in texts], dtype=torch.int64).view(-1, 3)

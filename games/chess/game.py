@@ -28,7 +28,7 @@ from llmenv.games.game import Game, Review
 from llmenv.games.puzzle import Puzzle
 from llmenv.games.record import Record
 from llmenv.games.rows import Rows
-from llmenv.games.styles import Notation, Style
+from llmenv.games.styles import Notation
 
 _RESULTS = {1: "1-0", 0: "1/2-1/2", -1: "0-1", None: "*"}
 _TERMINATIONS = {"forfeit": "rules infraction", "adjudicated": "adjudication"}
@@ -44,16 +44,13 @@ class Chess(Game[Boards]):
     endings = rules.ENDINGS
     max_legal = rules.MAX_LEGAL
     plain = "uci"
+    formats = FORMATS
     position_name = "fen"
     _claims = True
 
     @property
     def notations(self) -> Mapping[str, Notation]:
         return notations()
-
-    @property
-    def formats(self) -> Mapping[str, Style]:
-        return FORMATS
 
     def parse(self, texts: Sequence[str | None]) -> Boards:
         boards = Boards.from_fens([chess.STARTING_FEN if text is None else text for text in texts])

@@ -28,7 +28,6 @@ from llmenv.transforms.rewards import judge_moves
 
 OUTCOMES = ("wins", "draws", "losses", "forfeit_wins", "forfeit_losses", "truncated")
 """The outcomes of a game that was neither aborted nor stopped."""
-_POINTS = {"wins": 1.0, "forfeit_wins": 1.0, "draws": 0.5, "losses": 0.0, "forfeit_losses": 0.0}
 DECISIVE_LEAD = 5
 """In pawns. For a rating, a truncated game is won with this lead, and otherwise drawn."""
 _ABORTED, _STOPPED = "failed request", "stopped"
@@ -137,7 +136,7 @@ class Match:
     @property
     def score(self) -> Estimate:
         """Points a game: 1 for a win, and a half for a draw or a truncated game."""
-        points = [_POINTS.get(game.outcome, 0.5) for game in self.played]
+        points = [0.5 if game.result is None else game.points for game in self.played]
         return replace(mean(points, least=0, most=1), bounds=mean_bounds(sum(points), len(points), self.missing))
 
     @property

@@ -60,7 +60,7 @@ class UciEngine:
         self._out = out
         self._random = random.Random(seed)
         self._defaults = {"Temperature": 100 * temperature, "Move Overhead": 30, "Threads": 1, "Hash": 16}
-        self._options: dict[str, int] = {}
+        self._options: dict[str, float] = self._defaults | {"Threads": 0}  # Until it is set, torch chooses.
         self._board = chess.Board()
         self._search: _Search | None = None
         self._events: SimpleQueue[str | Future | None] = SimpleQueue()
@@ -131,7 +131,7 @@ class UciEngine:
                     self._inform(f"the position stays as it was: {error}")
             case ["go", *rest]:
                 self._finish()
-                self._start(read_go(rest, self._board, round(self._option("Move Overhead"))))
+                self._start(read_go(rest, self._board, round(self._options["Move Overhead"])))
             case ["ponderhit", *_] if self._search:
                 self._search.release(self._search.go.seconds)
             case ["stop" | "quit", *_] if self._search:
@@ -142,8 +142,8 @@ class UciEngine:
         record = Record(None if fen == chess.STARTING_FEN else fen, tuple(map(str, self._board.move_stack)))
         if not go.moves:
             cancelled.set()
-        temperature = self._option("Temperature") / 100
-        threads = min(self._options.get("Threads", 0), _cores())  # More threads than cores only slow torch down.
+        temperature = self._options["Temperature"] / 100
+        threads = min(int(self._options["Threads"]), _cores())  # More threads than cores only slow torch down.
         move = self._worker.submit(searcher.search, record, temperature, threads, cancelled)
         move.add_done_callback(self._events.put)
         self._search = _Search(self._board, go, move, cancelled)
@@ -169,9 +169,6 @@ class UciEngine:
         if move:
             self._say(describe_move(search.board, move))
         self._say(f"bestmove {move or '(none)'}")
-
-    def _option(self, name: str) -> float:
-        return self._options.get(name, self._defaults[name])
 
     def _inform(self, text: str) -> None:
         self._say(f"info string {printable(text)}")
