@@ -35,7 +35,7 @@ def lines(result, phase="ppo"):
 def test_a_run_leaves_a_model_metrics_curves_and_a_table(tmp_path, capsys):
     settings = SMALL | {"logger": "tensorboard", "evaluation.games": 2, "evaluation.moves": 2, "evaluation.every": 2}
     assert main(["train", "--out", str(tmp_path), *flags(settings)]) == 0
-    assert "before   after warm-up   after PPO" in capsys.readouterr().out
+    assert "before  after warm-up  after PPO" in capsys.readouterr().out
     for name in ("model", "best", "warmup"):
         tokens = AutoTokenizer.from_pretrained(tmp_path / name)("CNB>e2e4", return_tensors="pt")["input_ids"]
         assert AutoModelForCausalLM.from_pretrained(tmp_path / name)(tokens).logits.shape[1] == 6
