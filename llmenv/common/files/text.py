@@ -78,7 +78,8 @@ def _decode(blocks: Iterator[bytes], name: str) -> Iterator[str]:
     encoding: str | None = "ascii"
     for block in blocks:
         if encoding == "ascii":
-            found = chardet.detect(block, max_bytes=len(block), include_encodings=_ENCODINGS + _OTHER_SCRIPTS)
+            sample = block.replace(b"\x1b", b" ")  # chardet takes the colour codes of a log for binary data.
+            found = chardet.detect(sample, max_bytes=len(block), include_encodings=_ENCODINGS + _OTHER_SCRIPTS)
             if (encoding := found["encoding"]) is None:
                 raise InputError(f"{name}: this is a binary file ({found['mime_type']}); save it as text, such as CSV")
             decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("replace"), translate=True)

@@ -121,3 +121,8 @@ def test_replies_that_were_cut_off_or_refused_count_against_the_model(file, run)
 
 def test_the_only_field_with_fens_is_the_position(file):
     assert check(file({"input": FEN, "answer": "e4"})).legal.value == 1
+
+
+def test_a_log_with_colour_codes_is_text(tmp_path):
+    (tmp_path / "log.csv").write_text("fen,answer\n4k3/8/8/8/8/8/8/4K2R w K - 0 1,\x1b[32mRh8+\x1b[0m\n")
+    assert [row.verdict.move for row in check(tmp_path / "log.csv").rows] == ["h1h8"]
