@@ -6,6 +6,7 @@ from tensordict import TensorDict
 from torchrl.objectives import ClipPPOLoss
 
 from llmenv.policies.lm.scoring import Scored
+from llmenv.training.builder import Extensions, build_trainer
 from llmenv.training.collection.trajectory import Trajectory
 from llmenv.training.config.settings import PPOConfig
 from llmenv.training.learning import advantages
@@ -21,10 +22,25 @@ def score(trainer, trajectory, **options):
 
 
 def watch(trainer):
-    """A list that fills with what the policy sees and does."""
-    rollout, seen = trainer.collector.rollout, []
-    step = rollout._step
-    rollout._step = lambda td, valid: seen.append(td.copy()) or step(td, valid)
+    """A list that fills with the steps of each trajectory, as a second env gives them when it is stepped plainly."""
+    collector, seen, observed = trainer.collector, [], []
+    twin = build_trainer(trainer.config, trainer.world, Extensions(), trainer.cleanup)[0].collector.env
+    reset, collect = collector.env.reset, collector.collect
+
+    def reset_both():
+        observed[:] = [reset()]
+        twin.load_state_dict(collector.env.state_dict())
+        return observed[0]
+
+    def replay(seed):
+        trajectory = collect(seed)
+        for action, log_prob in zip(trajectory.action.T, trajectory.log_prob.T, strict=True):
+            seen.append(observed[0].copy().update({"action": action, "action_log_prob": log_prob}))
+            after = twin.step_mdp(twin.step(seen[-1].copy())).exclude("action_log_prob")
+            observed[0] = twin.restart(after) if trainer.config.ppo.baseline == "value" else after
+        return trajectory
+
+    collector.env.reset, collector.collect = reset_both, replay
     return seen
 
 
@@ -63,7 +79,7 @@ def test_forced_tokens_spare_passes_and_change_no_game(format, monkeypatch):
         return {name: getattr(trajectory, name)[trajectory.valid] for name in fields}, len(passes)
 
     found, passes = play()
-    monkeypatch.setattr("llmenv.training.collection.rollout._FORCED_SHARE", 2)
+    monkeypatch.setattr("llmenv.policies.lm.sampler._FORCED_SHARE", 2)
     expected, every_step = play()
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
     assert passes < every_step
@@ -77,7 +93,7 @@ def test_a_truncated_game_is_bootstrapped_from_its_last_observation():
     env.advance = lambda td: outputs.append(step(td)) or outputs[-1]
     trajectory = trainer.collect(0)
     assert trajectory.done[:, 2].all()
-    hidden = model.lm.transformer(outputs[2]["tokens"].long()).last_hidden_state[:, -1]
+    hidden = model.lm.transformer(outputs[-1]["tokens"].long()).last_hidden_state[:, -1]
     torch.testing.assert_close(trajectory.next_value[:, 2], model.value(hidden), atol=1e-4, rtol=1e-4)
 
 

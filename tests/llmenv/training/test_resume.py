@@ -139,7 +139,7 @@ def test_a_finished_run_can_be_extended_but_not_changed(tmp_path):
 def test_a_damaged_or_newer_checkpoint_is_refused(tmp_path):
     llmenv.train(out=tmp_path, settings=SMALL)
     (saved,) = tmp_path.glob("checkpoints/*/rank-0.json")
-    saved.write_text(json.dumps(json.loads(saved.read_text()) | {"format_version": 3}))
+    saved.write_text(json.dumps(json.loads(saved.read_text()) | {"format_version": 4}))
     with pytest.raises(llmenv.InputError, match="newer llmenv"):
         llmenv.train(resume=tmp_path)
     saved.with_suffix(".safetensors").write_bytes(b"")
