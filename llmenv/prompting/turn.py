@@ -37,14 +37,15 @@ class Turn(Stateful):
             where the format is no chat and has no reasoning.
     """
 
-    state_fields = ("conversations",)
-
     def __init__(self, renderer: Renderer, rows: int, opened: bool | None = None) -> None:
         self.renderer = renderer
         self.opened = not (renderer.chat or renderer.reasoning) if opened is None else opened
         self.cue = renderer.opener if self.opened else ""
         """What ends a prompt, and is the start of the model's message."""
         self.conversations: list[Conversation] = [[] for _ in range(rows)]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"conversations": [list(map(tuple, each)) for each in self.conversations]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.conversations = [[Message(*message) for message in each] for each in state["conversations"]]
