@@ -113,4 +113,6 @@ class LanguagePlayer(BasePlayer):
     def setup(self) -> dict[str, Any]:
         setup = {"format": self.renderer.name or "custom", "temperature": self.temperature, "legal_only": False}
         setup["attempts"] = self.tries
+        if self.renderer.reasoning:
+            setup |= {"reasoning": self.renderer.reasoning, "force_answer": self.renderer.force_answer}
         return setup | ({"template": self.style.to_dict()} if isinstance(self.style, Template) else {})

@@ -97,6 +97,7 @@ class ModelPlayer(LanguagePlayer):
         decoder.check_weights()
         decoder.edit(Edits.of(len(games), {row: (0, prompt) for row, prompt in prompts.items()}))
         writing = mask.to(self.model.device)
+        finished: dict[int, Completion] = {}
         while prompts:
             with self.model.autocast():  # Around the loop, so that weights are cast once.
                 sampler.write(writing * reader.limit)
@@ -105,9 +106,12 @@ class ModelPlayer(LanguagePlayer):
             if reading.added:
                 lengths = decoder.contexts.length
                 decoder.edit(Edits.of(len(games), {row: (lengths[row], new) for row, new in reading.added.items()}))
-            yield {
+            finished |= {
                 row: each._replace(prompt_tokens=len(prompts.pop(row))) for row, each in reader.completions().items()
             }
+            if self.renderer.reasoning or not prompts:  # Long replies reach the journal as they end.
+                yield dict(sorted(finished.items()))
+                finished = {}
 
     def legal_mass(self, starts: Starts) -> list[float] | None:
         """At temperature 0 it is the mass at temperature 1. After free reasoning there is no one distribution."""

@@ -25,7 +25,7 @@ class Recording:
         self._draws: list[Draw] = []
         self._outcomes: list[Outcome] = []
         self._after: list[int] = []  # By outcome: the last draw before it.
-        self._steps = np.zeros(len(contexts), np.int64)  # Of each row.
+        self.steps = np.zeros(len(contexts), np.int64)  # Of each row.
         self._edits: list[dict[int, Edit]] = [{0: (0, context)} for context in contexts]  # By row and the next step.
         self._cuts: dict[tuple[int, int], Edit] = {}  # By row and step.
 
@@ -37,8 +37,8 @@ class Recording:
         self._draws += draws
         self._outcomes.append(outcome)
         self._after.append(len(self._draws) - 1)
-        self._steps += packed[:, 0]
-        steps = self._steps.tolist()
+        self.steps += packed[:, 0]
+        steps = self.steps.tolist()
         edits = Edits.unpack(packed[:, 1:split])
         for row, edit in edits.by_row().items():
             self._edits[row][steps[row]] = edit
@@ -51,7 +51,7 @@ class Recording:
         drawn = {name: torch.stack(column, 1) for name, column in columns if column[0] is not None}
         stepped = {name: torch.stack([each[name] for each in self._outcomes], 1) for name in self._outcomes[0]}
         number = drawn["valid"].cumsum(1) - 1
-        length = max(1, int(self._steps.max()))
+        length = max(1, int(self.steps.max()))
         rows = torch.arange(len(number), device=number.device)[:, None]
         fields = {}
         for group, places in (
@@ -70,7 +70,7 @@ class Recording:
         trie = PrefixTrie(forks)
         places = np.full((*fields["action"].shape, 2), -1)
         actions = cache(fields["action"].tolist)
-        for row, (edits, steps) in enumerate(zip(self._edits, self._steps.tolist(), strict=True)):
+        for row, (edits, steps) in enumerate(zip(self._edits, self.steps.tolist(), strict=True)):
             edits.pop(steps, None)  # It belongs to the next rollout.
             if steps:
                 places[row, :steps] = list(

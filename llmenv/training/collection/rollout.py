@@ -1,6 +1,5 @@
 """A model playing in an env, for training."""
 
-from itertools import count
 from typing import Any
 
 import torch
@@ -92,9 +91,8 @@ class Rollout:
         games, sampler, decoder = self.env.games, self.sampler, self.policy.decoder
         left = torch.full_like(games.played, length or 2**62)
         with self.policy.model.autocast():  # Around the loop, so that weights are cast once.
-            for step in count():
-                if not (left.any() if self._by_reply else step != length and decoder.waiting.any()):
-                    break
+            # Where each row has a token in each step, the host knows without a look at the device when all are done.
+            while left.any() if self._by_reply else recording.steps.max() != length and decoder.waiting.any():
                 if self._by_reply:
                     # A game can be over before its first token. That one reports it.
                     draws = sampler.write(torch.where(games.live, left, left.sign()), constraints(self.observation))
