@@ -1,11 +1,10 @@
 """From settings to a `Trainer`. Bad input is refused here, before any work."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from torchrl.envs import Transform
 
@@ -27,7 +26,7 @@ from llmenv.policies.lm.weights import frozen_copy
 from llmenv.policies.players import RandomPlayer
 from llmenv.prompting.renderer import Renderer
 from llmenv.training.collection.collectors import Collector, GroupCollector, WindowCollector
-from llmenv.training.collection.examples import GameFile, ScoredGames, ScoredPositions, TargetSource
+from llmenv.training.collection.examples import GameFile, ScoredGames, ScoredPositions
 from llmenv.training.collection.graph import GraphRollout
 from llmenv.training.collection.opponents import League, Opponents
 from llmenv.training.collection.positions import Pools, Purpose, derive
@@ -45,8 +44,6 @@ from llmenv.transforms.env import TokenEnv
 from llmenv.transforms.rewards import Rewards, Term, host_term
 from llmenv.transforms.score import add_terms
 
-MakePlayer = Callable[[LanguageModel], ModelPlayer]
-
 
 @dataclass(frozen=True)
 class Extensions:
@@ -62,159 +59,138 @@ def build_trainer(
     config: TrainConfig, world: World, extensions: Extensions, cleanup: ExitStack
 ) -> tuple[Trainer, list[str]]:
     """The trainer, and remarks for the user. Engines and endpoints are closed with `cleanup`."""
-    seed = derive(config.seed, world.rank)
-    skips = Skips()
-    game = find_game(extensions.game or config.game, world.device)
-    renderer = _choose_renderer(config, game)
-    terms, puzzles = _reward_terms(config, game, extensions.rewards, skips, cleanup)
-    pools = Pools(game, config.positions, skips, puzzles)
-    pools.release_file(config.evaluation)
-    model, tokenizer = models.build_model(config, game, renderer.style)
+    builder = _Builder(config, world, extensions, cleanup)
+    return builder.trainer(), builder.remarks
 
-    def make_player(model: LanguageModel) -> ModelPlayer:
-        return ModelPlayer(model, tokenizer, game, renderer.style, legal_only=True)
 
-    def seat(name: PlayerLike) -> BasePlayer:
-        return cleanup.enter_context(open_player(name, game, legal_only="://" not in str(name)))
+class _Builder:
+    def __init__(self, config: TrainConfig, world: World, extensions: Extensions, cleanup: ExitStack) -> None:
+        self.config, self.world, self.extensions, self.cleanup = config, world, extensions, cleanup
+        self.seed = derive(config.seed, world.rank)
+        self.skips = Skips()
+        self.game = find_game(extensions.game or config.game, world.device)
+        card = read_card(config.model.name) if config.model.name else Card(self.game.name, config.model.format or None)
+        self.style = config.prompt.style(self.game, card.format if card.game == self.game.name else None)
+        self.terms, puzzles = self._reward_terms()
+        self.pools = Pools(self.game, config.positions, self.skips, puzzles)
+        self.pools.release_file(config.evaluation)
+        self.model, self.tokenizer = models.build_model(config, self.game, self.style)
+        self.remarks: list[str] = []
+        if self.model.slow:
+            self.remarks.append(f"This model takes the slow path, on which its cache lasts a turn: {self.model.slow}.")
 
-    opponents = _gather_opponents(config, extensions.opponent, model, make_player, seat)
-    env = _make_env(config, renderer, tokenizer, model, pools.draw(seed), opponents, terms, extensions.transforms)
-    learner = Learner(model, config.optimizer, world, token_features(tokenizer, renderer.style))
-    validator = Validator(config.evaluation, make_player(model), seat(config.evaluation.opponent))
-    remarks = [f"This model takes the slow path, on which its cache lasts a turn: {model.slow}."] if model.slow else []
-    if config.positions.file:
-        remarks.append(pools.summary(f"from a uniform sample of at most {MAX_PUZZLES:,} puzzles" if puzzles else None))
+    def trainer(self) -> Trainer:
+        config = self.config
+        opponents = self._opponents()
+        env = self._env(opponents)
+        learner = Learner(self.model, config.optimizer, self.world, token_features(self.tokenizer, self.style))
+        validator = Validator(config.evaluation, self._player(self.model), self._seat(config.evaluation.opponent))
+        if config.positions.file:
+            sample = f"from a uniform sample of at most {MAX_PUZZLES:,} puzzles" if config.reward.puzzle else None
+            self.remarks.append(self.pools.summary(sample))
+        warmup = self._warmup(learner, env, validator) if config.warmup.steps else None
+        if self.skips.count:
+            self.remarks.append(self.skips.summary())
+        name = Renderer(self.game, self.style).name
+        card = Card(self.game.name, name or (self.style if isinstance(self.style, Template) else None))
+        return Trainer(
+            config=config,
+            world=self.world,
+            seed=self.seed,
+            pools=self.pools,
+            opponents=opponents,
+            collector=self._collector(env, opponents),
+            learner=learner,
+            warmup=warmup,
+            ppo=PPO(config.ppo, learner, env.format.reader.lexicon, config.env.legal_only),
+            validator=validator,
+            writer=models.ModelWriter(self.model, self.tokenizer, card),
+        )
 
-    warmup = None
-    if config.warmup.steps:
-        warmup_seed = derive(seed, Purpose.WARMUP)
-        source: TargetSource
-        if config.warmup.file:
-            source = file = GameFile(
-                game.without_claims().to("cpu"), Path(config.warmup.file), pools.config.count, env.format.grows, skips
-            )
-            remarks.append(file.summary())
-        else:
-            source = _scored_source(config, pools, partial(make_player, model), seat, warmup_seed)
-        warmup = Warmup(learner, source, env.format, config.warmup.batch, warmup_seed)
-        if config.warmup.file and file.held_out:
+    def _player(self, model: LanguageModel) -> ModelPlayer:
+        return ModelPlayer(model, self.tokenizer, self.game, self.style, legal_only=True)
+
+    def _seat(self, name: PlayerLike) -> BasePlayer:
+        return self.cleanup.enter_context(open_player(name, self.game, legal_only="://" not in str(name)))
+
+    def _reward_terms(self) -> tuple[dict[str, Term], Starts | None]:
+        """The terms beyond those of `make`, and the starts if they are puzzles."""
+        reward = self.config.reward
+        terms = tensor_terms(reward)
+        starts = None
+        if reward.engine:
+            engines = self.cleanup.enter_context(closing(EngineReward(self.game, reward.engine_player, reward.engines)))
+            terms["engine"] = host_term(reward.engine, engines)
+        if reward.puzzle:
+            puzzles = PuzzleReward(self.game, Path(self.config.positions.file), self.skips)
+            terms["puzzle"] = host_term(reward.puzzle, puzzles)
+            starts = puzzles.starts
+        return add_terms(terms, self.extensions.rewards, reserved=["variety"]), starts
+
+    def _opponents(self) -> Opponents:
+        env, given = self.config.env, self.extensions.opponent
+        names: Sequence[PlayerLike] = env.lineup if given is None else [given]
+        league = None
+        if "self" in names:
+            copies = [self._player(frozen_copy(self.model)) for _ in range(env.league)]
+            league = League(self.model, copies, env.freeze_every)
+        return Opponents([league if league and name == "self" else self._seat(name) for name in names], env, league)
+
+    def _env(self, opponents: Opponents) -> TokenEnv:
+        config, model, transforms = self.config, self.model, self.extensions.transforms
+        if not isinstance(transforms, Sequence) or not all(isinstance(each, Transform) for each in transforms):
+            raise InputError("transforms must be a list of TorchRL transforms")
+        env = make(
+            self.game,
+            self.tokenizer,
+            num_envs=config.ppo.envs,
+            format=self.style,
+            opponent=opponents if opponents.players else None,
+            legal_only=config.env.legal_only or config.ppo.legality > 0,
+            positions=self.pools.draw(self.seed),
+            max_context=model.max_context,
+            stop_tokens=model.stop_tokens,
+            rewards=self.terms,
+            device=self.game.device,
+            compact=False if config.compile else None,
+            **config.env.model_dump(include={"color", "on_illegal", "max_moves"}),
+            **config.reward.model_dump(include={"penalty", "result", "material", "legal"}),
+        )
+        if opponents.league and not (env.games.compact or env.format.grows or env.format.on_host or model.slow):
+            opponents.league.stay_on_device(env.games)
+        for transform in transforms:
+            env.append_transform(transform.clone())  # A transform has one parent, and the caller may train again.
+        return env
+
+    def _collector(self, env: TokenEnv, opponents: Opponents) -> Collector:
+        config, ppo = self.config, self.config.ppo
+        legal_only = config.env.legal_only
+        policy = ModelPolicy(self.model, env, temperature=ppo.temperature, legal_only=legal_only, seed=self.seed)
+        rollout = GraphRollout(env, policy, lambda: opponents.active) if config.compile else Rollout(env, policy)
+        if ppo.baseline == "group":
+            return GroupCollector(rollout, ppo.group)
+        return WindowCollector(rollout, ppo.steps, config.optimizer.tokens_per_pass)
+
+    def _warmup(self, learner: Learner, env: TokenEnv, validator: Validator) -> Warmup:
+        config, seed = self.config.warmup, derive(self.seed, Purpose.WARMUP)
+        if not config.file:
+            return Warmup(learner, self._scored_source(seed), env.format, config.batch, seed)
+        game = self.game.without_claims().to("cpu")
+        file = GameFile(game, Path(config.file), self.pools.config.count, env.format.grows, self.skips)
+        self.remarks.append(file.summary())
+        warmup = Warmup(learner, file, env.format, config.batch, seed)
+        if file.held_out:
             validator.extra["held_out_loss"] = partial(warmup.loss, file.sample(file.held_out, 256, seed=0))
+        return warmup
 
-    card = Card(game.name, renderer.name or (renderer.style if isinstance(renderer.style, Template) else None))
-    trainer = Trainer(
-        config=config,
-        world=world,
-        seed=seed,
-        pools=pools,
-        opponents=opponents,
-        collector=_make_collector(config, env, model, opponents, seed),
-        learner=learner,
-        warmup=warmup,
-        ppo=PPO(config.ppo, learner, env.format.reader.lexicon, config.env.legal_only),
-        validator=validator,
-        writer=models.ModelWriter(model, tokenizer, card),
-    )
-    return trainer, [*remarks, skips.summary()] if skips.count else remarks
-
-
-def _choose_renderer(config: TrainConfig, game: Game) -> Renderer:
-    """The recipe's format, or else the one that the model was trained in, with any changes to its text."""
-    usual: Any = config.model.format or None
-    if config.model.name:
-        card = read_card(config.model.name)
-        usual = card.format if card.game == game.name else None
-    return Renderer(game, config.prompt.style(game, usual))
-
-
-def _reward_terms(
-    config: TrainConfig, game: Game, given: Rewards, skips: Skips, cleanup: ExitStack
-) -> tuple[dict[str, Term], Starts | None]:
-    """The terms beyond those of `make`, and the starts if they are puzzles."""
-    reward = config.reward
-    terms = tensor_terms(reward)
-    starts = None
-    if reward.engine:
-        engines = cleanup.enter_context(closing(EngineReward(game, reward.engine_player, reward.engines)))
-        terms["engine"] = host_term(reward.engine, engines)
-    if reward.puzzle:
-        puzzles = PuzzleReward(game, Path(config.positions.file), skips)
-        terms["puzzle"] = host_term(reward.puzzle, puzzles)
-        starts = puzzles.starts
-    return add_terms(terms, given, reserved=["variety"]), starts
-
-
-def _gather_opponents(
-    config: TrainConfig,
-    given: PlayerLike | None,
-    model: LanguageModel,
-    make_player: MakePlayer,
-    seat: Callable[[PlayerLike], BasePlayer],
-) -> Opponents:
-    names: Sequence[PlayerLike] = config.env.lineup if given is None else [given]
-    league = None
-    if "self" in names:
-        copies = [make_player(frozen_copy(model)) for _ in range(config.env.league)]
-        league = League(model, copies, config.env.freeze_every)
-    return Opponents([league if league and name == "self" else seat(name) for name in names], config.env, league)
-
-
-def _make_env(
-    config: TrainConfig,
-    renderer: Renderer,
-    tokenizer: Any,
-    model: LanguageModel,
-    starts: Starts,
-    opponents: Opponents,
-    terms: Rewards,
-    transforms: Sequence[Transform],
-) -> TokenEnv:
-    if not isinstance(transforms, Sequence) or not all(isinstance(each, Transform) for each in transforms):
-        raise InputError("transforms must be a list of TorchRL transforms")
-    env = make(
-        renderer.game,
-        tokenizer,
-        num_envs=config.ppo.envs,
-        format=renderer.style,
-        opponent=opponents if opponents.players else None,
-        legal_only=config.env.legal_only or config.ppo.legality > 0,
-        positions=starts,
-        max_context=model.max_context,
-        stop_tokens=model.stop_tokens,
-        rewards=terms,
-        device=renderer.game.device,
-        compact=False if config.compile else None,
-        **config.env.model_dump(include={"color", "on_illegal", "max_moves"}),
-        **config.reward.model_dump(include={"penalty", "result", "material", "legal"}),
-    )
-    if opponents.league and not (env.games.compact or env.format.grows or env.format.on_host or model.slow):
-        opponents.league.stay_on_device(env.games)
-    for transform in transforms:
-        env.append_transform(transform.clone())  # A transform has one parent, and the caller may train again.
-    return env
-
-
-def _make_collector(
-    config: TrainConfig, env: TokenEnv, model: LanguageModel, opponents: Opponents, seed: int
-) -> Collector:
-    policy = ModelPolicy(model, env, temperature=config.ppo.temperature, legal_only=config.env.legal_only, seed=seed)
-    rollout = GraphRollout(env, policy, lambda: opponents.active) if config.compile else Rollout(env, policy)
-    if config.ppo.baseline == "group":
-        return GroupCollector(rollout, config.ppo.group)
-    return WindowCollector(rollout, config.ppo.steps, config.optimizer.tokens_per_pass)
-
-
-def _scored_source(
-    config: TrainConfig,
-    pools: Pools,
-    make_student: Callable[[], BasePlayer],
-    seat: Callable[[PlayerLike], BasePlayer],
-    seed: int,
-) -> ScoredPositions:
-    teacher = seat(config.warmup.teacher) if config.warmup.teacher else None
-    source = ScoredPositions(config.warmup, pools, teacher)
-    source.label(Starts.of(pools.game))  # A teacher that cannot score moves says so now.
-    if not config.warmup.moves:
-        return source
-    # The model's copies are untrained yet, and other opponents may be slow.
-    players = [seat(name) for name in config.env.lineup if name in ("random", "greedy")] or [RandomPlayer()]
-    return ScoredGames(config.warmup, pools, teacher, make_student(), Opponents(players, EnvConfig(), None), seed)
+    def _scored_source(self, seed: int) -> ScoredPositions:
+        config = self.config.warmup
+        teacher = self._seat(config.teacher) if config.teacher else None
+        source = ScoredPositions(config, self.pools, teacher)
+        source.label(Starts.of(self.pools.game))  # A teacher that cannot score moves says so now.
+        if not config.moves:
+            return source
+        # The model's copies are untrained yet, and other opponents may be slow.
+        players = [self._seat(name) for name in self.config.env.lineup if name in ("random", "greedy")]
+        opponents = Opponents(players or [RandomPlayer()], EnvConfig(), None)
+        return ScoredGames(config, self.pools, teacher, self._player(self.model), opponents, seed)
