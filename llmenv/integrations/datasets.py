@@ -2,14 +2,13 @@
 
 import json
 import os
-import re
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
 from hashlib import blake2b
-from itertools import count, islice
+from itertools import chain, count, islice
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -18,7 +17,6 @@ from llmenv.catalog import find_game
 from llmenv.common.errors import InputError, RunError
 from llmenv.common.files.skips import Skips
 from llmenv.common.files.writing import naming
-from llmenv.common.quoting import printable
 from llmenv.evaluation.outputs import check_outputs
 from llmenv.games import noise
 from llmenv.games.game import NO_MOVE, Game
@@ -31,12 +29,13 @@ from llmenv.integrations.rows import completion, prompt_rows
 from llmenv.players import game_of, open_player
 from llmenv.prompting.options import PromptOptions, refuse_force_answer
 from llmenv.prompting.renderer import Renderer
+from llmenv.runs.folder import say
 from llmenv.runs.journal import Account, Journal
+from llmenv.runs.resuming import without_connection
 from llmenv.training.collection.positions import derive, is_held_out
 
 FORMAT_VERSION = 1
 JOURNAL_VERSION = 1
-_CONNECTION = re.compile(r",\s*(?:concurrency|retries|timeout|key_env)=[^,]*")  # Options that change no reply.
 _FROM_A_PLAYER = 10_000
 _MOVES = 100  # In a teacher's game.
 _RECORDS = 256  # Of a file, at once.
@@ -46,11 +45,12 @@ Examples = Iterator[tuple[Starts, Tensor]]
 DatasetRows = list[dict[str, Any]]
 
 
-class Written(NamedTuple):
-    rows: int
-    repeated: int
-    held_out: int
-    skips: Skips
+@dataclass
+class Written:
+    rows: int = 0
+    repeated: int = 0
+    held_out: int = 0
+    skips: Skips = field(default_factory=Skips)
 
 
 def write_dataset(
@@ -79,10 +79,10 @@ def write_dataset(
     rules = find_game(game or (None if is_file else game_of(source)) or "chess")
     renderer = Renderer(rules, PromptOptions.of(prompt).style(rules))
     refuse_force_answer(renderer.style)
-    skips = Skips()
+    written = Written()
     with ExitStack() as stack:
         if is_file:
-            examples = _from_file(rules.without_claims(), Path(source), skips)
+            examples = _from_file(rules.without_claims(), Path(source), written.skips)
         else:
             limit = limit or _FROM_A_PLAYER
             teacher, other = (
@@ -90,68 +90,61 @@ def write_dataset(
                 for each in (source, opponent)
             )
             size = min(max(limit, 4096), MAX_GAME_POSITIONS)
-            pool = Starts.from_file(rules, positions, count=size, seed=seed, skips=skips) if positions else None
+            pool = Starts.from_file(rules, positions, count=size, seed=seed, skips=written.skips) if positions else None
             for seat, name, player in (("teacher", source, teacher), ("opponent", opponent, other)):
                 if "://" in name:
-                    account = stack.enter_context(_journal(out, seat, name, player))
-                    stack.enter_context(player.configured(journal=account))
+                    stack.enter_context(_journalled(player, name, seat, out))
             examples = _from_games(rules, teacher, other, pool, min(teacher.batch, -(-limit // 32)), seed)
-        counts = _copy(examples, renderer, stack.enter_context(_writer(Path(out))), limit, endless=not is_file)
-        if not counts[0]:
-            raise RunError(f"{source} gave no move in any position that is not held out")
-    return Written(*counts, skips)
+        _write(Path(out), _new_rows(source, examples, renderer, limit, written, endless=not is_file))
+    return written
 
 
 @contextmanager
-def _journal(out: str, seat: str, name: str, player: BasePlayer) -> Iterator[Account]:
-    """An endpoint's replies, in a file that is named for its set-up and is deleted once the data set is whole."""
-    identity = json.dumps([seat, _CONNECTION.sub("", name), player.setup()], default=str, sort_keys=True)
+def _journalled(player: BasePlayer, name: str, seat: str, out: str) -> Iterator[None]:
+    """Keep an endpoint's replies in a file that is named for its set-up, and delete it once the data set is whole."""
+    identity = json.dumps([seat, without_connection(name), player.setup()], default=str, sort_keys=True)
     path = Path(f"{out}.{blake2b(identity.encode(), digest_size=4).hexdigest()}.v{JOURNAL_VERSION}.journal")
     try:
-        with closing(Journal(path, None)) as journal:
-            yield Account(journal, seat)
+        with closing(Journal(path, None)) as journal, player.configured(journal=Account(journal, seat)):
+            yield
     except BaseException:
         if path.exists() and path.stat().st_size:
-            print(f"The {seat}'s replies are kept in {printable(str(path))}: run this again to go on.", file=sys.stderr)
+            say(f"the {seat}'s replies are kept in {path}: run this again to go on")
         else:
             path.unlink(missing_ok=True)
         raise
     path.unlink()
 
 
-def _copy(
-    examples: Examples, renderer: Renderer, write: Callable[[DatasetRows], None], limit: int | None, endless: bool
-) -> tuple[int, int, int]:
-    """Returns the numbers of rows, of repeated positions and of held-out ones."""
-    game = renderer.game
+def _new_rows(
+    source: str, examples: Examples, renderer: Renderer, limit: int | None, written: Written, endless: bool
+) -> Iterator[DatasetRows]:
+    """Batches of rows for the positions that are neither repeated nor held out. It counts them all in `written`."""
     seen: set[int] = set()
-    repeated = held_out = barren = 0
+    barren = 0
     for starts, moves in examples:
         new = []
-        keys = noise.mix(game.fingerprint(starts.state), starts.state.turn).tolist()
-        for row, (key, kept_back) in enumerate(zip(keys, is_held_out(starts).tolist(), strict=True)):
+        keys = noise.mix(renderer.game.fingerprint(starts.state), starts.state.turn).tolist()
+        for row, (key, held_out) in enumerate(zip(keys, is_held_out(starts).tolist(), strict=True)):
             if len(seen) == limit:
                 break
-            held_out += kept_back
-            repeated += key in seen
-            if not kept_back and key not in seen:
+            written.held_out += held_out
+            written.repeated += key in seen
+            if not held_out and key not in seen:
                 seen.add(key)
                 new.append(row)
         if new:
             part = starts.take(torch.tensor(new))
             marks = starts.game.play(part.state, moves[new]).mark.tolist()
             words = map(renderer.notation.spell, moves[new].tolist(), marks)
-            rows = zip(prompt_rows(renderer, part), words, strict=True)
-            write(
-                [
-                    row | {"completion": completion(renderer, word), "format_version": FORMAT_VERSION}
-                    for row, word in rows
-                ]
-            )
+            rows = zip(prompt_rows(renderer, part), [completion(renderer, word) for word in words], strict=True)
+            yield [row | {"completion": answer, "format_version": FORMAT_VERSION} for row, answer in rows]
+        written.rows = len(seen)
         barren = 0 if new else barren + 1
         if len(seen) == limit or (endless and barren > _MOVES):  # A small game runs out of positions.
             break
-    return len(seen), repeated, held_out
+    if not seen:
+        raise RunError(f"{source} gave no move in any position that is not held out")
 
 
 def _from_games(
@@ -185,13 +178,8 @@ def _from_file(game: Game, path: Path, skips: Skips) -> Examples:
         return
     for records in _chunks(record for record, _ in game.read(path, skips) if record.moves):
         longest = max(len(record.moves) for record in records)
-        games = Games(
-            game,
-            len(records),
-            Starts.of(game, [Record(each.start) for each in records]),
-            capacity=longest,
-            in_order=True,
-        )
+        starts = Starts.of(game, [Record(each.start) for each in records])
+        games = Games(game, len(records), starts, capacity=longest, in_order=True)
         for ply in range(longest):
             moves = game.find_moves(games.state, ["".join(each.moves[ply : ply + 1]) for each in records], game.plain)
             yield games.as_starts().where(moves != NO_MOVE), moves[moves != NO_MOVE]
@@ -203,15 +191,17 @@ def _chunks(items: Iterable[Any]) -> Iterator[list[Any]]:
     return iter(lambda: list(islice(items, _RECORDS)), [])
 
 
-@contextmanager
-def _writer(path: Path) -> Iterator[Callable[[DatasetRows], None]]:
-    """Writes beside `path`, and replaces it only if the block ends without an error. A pipe is written in place."""
+def _write(path: Path, batches: Iterator[DatasetRows]) -> None:
+    """Write beside `path`, and replace it only once all rows are there. A pipe is written in place."""
     in_place = path.exists() and not path.is_file()
     partial = path if in_place else Path(f"{path.resolve()}.{os.getpid()}.partial")
     try:
         with naming(path):
-            with partial.open("wb") as file, (_jsonl if path.suffix == ".jsonl" else _parquet)(file) as write:
-                yield write
+            with partial.open("wb") as file:
+                if path.suffix == ".parquet":
+                    _write_parquet(file, batches)
+                else:
+                    file.writelines(f"{json.dumps(row)}\n".encode() for rows in batches for row in rows)
             if not in_place:
                 partial.replace(path.resolve())
     finally:
@@ -219,25 +209,14 @@ def _writer(path: Path) -> Iterator[Callable[[DatasetRows], None]]:
             partial.unlink(missing_ok=True)
 
 
-@contextmanager
-def _jsonl(file: BinaryIO) -> Iterator[Callable[[DatasetRows], None]]:
-    yield lambda rows: file.writelines(f"{json.dumps(row)}\n".encode() for row in rows)
-
-
-@contextmanager
-def _parquet(file: BinaryIO) -> Iterator[Callable[[DatasetRows], None]]:
+def _write_parquet(file: BinaryIO, batches: Iterator[DatasetRows]) -> None:
     try:
-        import pyarrow as pa
+        from pyarrow import Table
         from pyarrow.parquet import ParquetWriter
     except ImportError:
         raise InputError("a Parquet file needs pyarrow: install llmenv's `parquet` extra") from None
-    with ExitStack() as stack:
-        writers: list[Any] = []
-
-        def write(rows: DatasetRows) -> None:
-            table = pa.Table.from_pylist(rows)
-            if not writers:
-                writers.append(stack.enter_context(ParquetWriter(file, table.schema)))
-            writers[0].write_table(table)
-
-        yield write
+    tables = map(Table.from_pylist, batches)
+    first = next(tables)
+    with ParquetWriter(file, first.schema) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table)

@@ -135,7 +135,6 @@ def serve(host: str, port: int, max_games: int, **options: Any) -> None:
     except (OSError, OverflowError) as error:
         raise InputError(f"cannot listen on {host}, port {port}: {error}") from None
     address = f"[{host}]" if ":" in host else host
-    print(
-        f"Serving up to {max_games} games at http://{address}:{listener.getsockname()[1]}", file=sys.stderr, flush=True
-    )
+    port = listener.getsockname()[1]
+    print(f"Serving up to {max_games} games at http://{address}:{port}", file=sys.stderr, flush=True)
     uvicorn.Server(uvicorn.Config(app, ws_max_size=MAX_BYTES, log_level="warning")).run([listener])

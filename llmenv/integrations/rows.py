@@ -13,12 +13,9 @@ def prompt_rows(renderer: Renderer, starts: Starts) -> list[dict[str, Any]]:
     games = Games(starts.game, len(starts), starts, capacity=0, in_order=True)
     turn = Turn(renderer, len(starts))
     turn.ask(games, range(len(starts)))
-    return [
-        {"prompt": each if renderer.chat else each[0]["content"], starts.game.position_name: position}
-        for each, position in zip(
-            map(turn.messages, range(len(starts))), starts.game.describe(starts.state), strict=True
-        )
-    ]
+    prompts = [each if renderer.chat else each[0]["content"] for each in map(turn.messages, range(len(starts)))]
+    positions = starts.game.describe(starts.state)
+    return [{"prompt": text, starts.game.position_name: each} for text, each in zip(prompts, positions, strict=True)]
 
 
 def completion(renderer: Renderer, move: str) -> str | list[dict[str, str]]:

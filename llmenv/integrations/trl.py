@@ -158,32 +158,20 @@ def rollout_func(data: "Dataset", *, game: str | Game = "chess", **options: Any)
         chosen = style
         if isinstance(style, Template) and style.chat and trainer.args.chat_template_kwargs:
             chosen = replace(style, chat_options={**style.chat_options, **trainer.args.chat_template_kwargs})
-        lm = trainer.accelerator.unwrap_model(trainer.model)
+        lm, tokenizer = trainer.accelerator.unwrap_model(trainer.model), trainer.processing_class
         seed = derive(trainer.args.seed, trainer.accelerator.process_index, trainer.state.global_step, calls)
         with ExitStack() as cleanup:
             cleanup.callback(lm.train, lm.training)
             base = lm.get_base_model() if hasattr(lm, "get_base_model") else lm
             model = LanguageModel(base, bf16=_uses_bf16(trainer.accelerator))
             starts = Starts.of(rules, [records[json.dumps(prompt)] for prompt in prompts])
-            sizes: dict[str, Any] = {
-                "num_envs": len(prompts),
-                "max_context": model.max_context - 1,  # Room for the EOS that marks a finished game.
-                "stop_tokens": model.stop_tokens,
-            }
-            env = make(
-                rules,
-                trainer.processing_class,
-                format=chosen,
-                positions=starts,
-                seed=seed,
-                device=model.device,
-                **sizes | options,
-            )
+            # The last token of the context is for the EOS that marks a finished game.
+            sizes = {"num_envs": len(prompts), "max_context": model.max_context - 1, "stop_tokens": model.stop_tokens}
+            rest: dict[str, Any] = sizes | options
+            env = make(rules, tokenizer, format=chosen, positions=starts, seed=seed, device=model.device, **rest)
             env.games.in_order = True
             policy = ModelPolicy(model, env, temperature=trainer.args.temperature, legal_only=False, seed=seed)
-            return _play_out(
-                env, policy, max_moves, trainer.args.max_completion_length, trainer.processing_class.eos_token_id
-            )
+            return _play_out(env, policy, max_moves, trainer.args.max_completion_length, tokenizer.eos_token_id)
 
     return play
 
@@ -225,7 +213,7 @@ def _play_out(env: TokenEnv, policy: ModelPolicy, max_moves: int, max_tokens: in
     games: list[list[tuple[int, float, int]]] = [[] for _ in prompts]
     total = torch.zeros(len(prompts), device=env.device)
     made = torch.zeros_like(total)
-    while (active := env.games.live.nonzero().flatten().tolist()) != []:
+    while active := env.games.live.nonzero().flatten().tolist():
         td = env.step(policy.act(td, edits))
         sampled = list(zip(td["action"].tolist(), td["action_log_prob"].tolist(), strict=True))
         total += td["next", "reward"][:, 0]
