@@ -79,10 +79,16 @@ def make(
     """
     check_counts(num_envs=num_envs, max_moves=max_moves, max_context=1 if max_context is None else max_context)
     check_rewards(penalty=penalty, result=result, material=material, legal=legal)
-    rules, tokenizer = find_game(game, device), _find_tokenizer(tokenizer)
+    rules = find_game(game, device)
+    if isinstance(tokenizer, str | os.PathLike):
+        from llmenv.policies.lm.loading import load_tokenizer
+
+        tokenizer = load_tokenizer(os.fspath(tokenizer))
     starts = find_starts(rules, positions, random_plies, 0 if isinstance(seed, Sized) else int(seed))
     games = Games(rules, num_envs, starts, seed=seed, capacity=2 * max_moves + 2, compact=False if compile else compact)
     prompts = make_format(games, tokenizer, format, stop_tokens=stop_tokens)
+    if max_context is None and tokenizer.model_max_length < 2**30:  # One with no limit reports an enormous one.
+        max_context = tokenizer.model_max_length
     append = AppendToken(games, prompts.reader, on_illegal, penalty=penalty)
 
     # An action passes from the last of these to the first, and on to the board. Its result passes from first to last.
@@ -92,7 +98,7 @@ def make(
         MoveLimit(games, max_moves),
         History(games) if history else None,
         append,
-        Prompt(prompts, max_context or _context_of(tokenizer)),
+        Prompt(prompts, max_context),
         LegalMask(append) if legal_only else None,
     ]
     env = TokenEnv(games, [transform for transform in stack if transform is not None])
@@ -119,19 +125,6 @@ def check_rewards(**rewards: object) -> None:
     for name, value in rewards.items():
         if not isinstance(value, Real) or not math.isfinite(value):
             raise InputError(f"{name} must be a finite number, not {value!r}")
-
-
-def _find_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
-    if not isinstance(tokenizer, str | os.PathLike):
-        return tokenizer
-    from llmenv.policies.lm.loading import load_tokenizer
-
-    return load_tokenizer(os.fspath(tokenizer))
-
-
-def _context_of(tokenizer: Tokenizer) -> int | None:
-    """Tokenizers with no limit report an enormous one."""
-    return tokenizer.model_max_length if tokenizer.model_max_length < 2**30 else None
 
 
 def find_starts(game: Game, positions: Positions | None, plies: int | tuple[int, int], seed: int) -> Starts:

@@ -26,6 +26,7 @@ PlayerLike = str | os.PathLike[str] | Player
 _SIMPLE: dict[str, type[Player]] = {"random": RandomPlayer, "greedy": GreedyPlayer}
 _ENGINE = "uci:"
 _ENDPOINT = ("http://", "https://")
+_OUTSIDE = (_ENGINE, *_ENDPOINT)
 _LIKE_URL = re.compile(r"\w\w:|//\w+\.|,\s*(?:model|key_env)=")
 _SEARCH = re.compile(r"search(,.*)?")
 
@@ -59,16 +60,17 @@ def find_player(player: PlayerLike, game: Game, *, device: str | torch.device | 
             raise InputError(f"expected a player or its name, not {type(player).__name__}: wrap a model in ModelPlayer")
         return player
     find_style(game, given.format)  # An unknown format is refused before a model is loaded.
-    name = _checked(player)
+    path = _checked(player)
+    name = player if isinstance(player, str) else ""  # A path is always a model's.
     sampling = given.model_dump(include={"temperature", "attempts"}, exclude_none=True)
     chat = "chat" if "chat" in game.formats else None
-    if isinstance(name, str) and name in _SIMPLE:
+    if name in _SIMPLE:
         return _SIMPLE[name]()
-    if isinstance(name, str) and name.startswith(_ENGINE):
+    if name.startswith(_ENGINE):
         return game.open_engine(name)
-    if isinstance(name, str) and _SEARCH.fullmatch(name):
+    if _SEARCH.fullmatch(name):
         return SearchPlayer(**parse_options(name, SearchOptions)[1].model_dump())
-    if isinstance(name, str) and name.startswith(_ENDPOINT):
+    if name.startswith(_ENDPOINT):
         from llmenv.policies.endpoint import Endpoint
         from llmenv.policies.remote import EndpointPlayer
 
@@ -83,7 +85,7 @@ def find_player(player: PlayerLike, game: Game, *, device: str | torch.device | 
     from llmenv.policies.lm.player import ModelPlayer
 
     device = game.device if device is None else find_device(device)
-    lm, tokenizer, card, value_head = load_model(name, device, torch.bfloat16 if has_bf16(device) else torch.float32)
+    lm, tokenizer, card, value_head = load_model(path, device, torch.bfloat16 if has_bf16(device) else torch.float32)
     trained = card.format if card.game in (None, game.name) else None
     style = given.style(game, trained or (chat if tokenizer.chat_template else None))
     found = ModelPlayer(lm, tokenizer, game, style, legal_only=given.legal_only, **sampling)
@@ -106,9 +108,7 @@ def game_of(player: PlayerLike) -> str | None:
     """The name of the game that a saved model was trained on, or that a player was built for."""
     if not isinstance(player, str | os.PathLike):
         return getattr(getattr(player, "game", None), "name", None)
-    if isinstance(player, str) and (
-        player in _SIMPLE or _SEARCH.fullmatch(player) or player.startswith((_ENGINE, *_ENDPOINT))
-    ):
+    if isinstance(player, str) and (player in _SIMPLE or _SEARCH.fullmatch(player) or player.startswith(_OUTSIDE)):
         return None
     from llmenv.policies.lm.loading import read_card
 
@@ -117,17 +117,17 @@ def game_of(player: PlayerLike) -> str | None:
 
 def needs_consent(player: object) -> bool:
     """Whether opening this player's text would start a command, or send a key from the environment to a URL."""
-    if not isinstance(player, str) or not player.startswith((_ENGINE, *_ENDPOINT)):
+    if not isinstance(player, str) or not player.startswith(_OUTSIDE):
         return False
     url, options = split_options(player)
     return player.startswith(_ENGINE) or bool(options.get("key_env")) or gets_openai_key(url)
 
 
 def _checked(player: str | os.PathLike[str]) -> str | Path:
-    """The name, if an error may show it."""
+    """A player's text or path. Refuses one with a secret or a mistyped URL, which a later error would show."""
     text = os.fspath(player)
     if not os.path.exists(text):  # noqa: PTH110 (`Path.exists` raises for a long name.)
         refuse_secrets(text)
-        if _LIKE_URL.search(text) and not (isinstance(player, str) and text.startswith((_ENGINE, *_ENDPOINT))):
+        if _LIKE_URL.search(text) and not (isinstance(player, str) and text.startswith(_OUTSIDE)):
             raise InputError("an endpoint's URL starts with http:// or https://, and an engine's command with uci:")
     return player if isinstance(player, str) else Path(player)

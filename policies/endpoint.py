@@ -49,6 +49,7 @@ class EndpointOptions(Options, extra="allow"):
     retries: NonNegativeInt = 3
     timeout: PositiveFloat | None = None
     max_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
     omit: str = ""
     input_price: NonNegativeFloat | None = None
     output_price: NonNegativeFloat | None = None
@@ -74,11 +75,9 @@ class Endpoint:
         self.fields = {name: _field(name, value) for name, value in (options.model_extra or {}).items()}
         if (options.input_price is None) != (options.output_price is None):
             raise InputError("give both input_price and output_price, each for a million tokens")
-        field = "max_completion_tokens" if "max_completion_tokens" in self.fields else "max_tokens"
-        self.budget: int | None = self.fields.pop(field, options.max_tokens)
+        field = "max_completion_tokens" if options.max_completion_tokens else "max_tokens"
+        self.budget = options.max_completion_tokens or options.max_tokens
         """The token limit that was asked for. Without one, the default is lowered until the server takes it."""
-        if not isinstance(self.budget, int | None):
-            raise InputError(f"{field} must be a whole number")
         self._dialect = Dialect(length_field=field, omitted=frozenset(options.omit.split("+")))
         self._settled = self._estimates = False
         self._failures = 0
@@ -250,9 +249,7 @@ def _lower_limit(limit: int, refusal: str, prompt_size: int) -> int:
     # A number that is too large to be the prompt's length is the server's cap or its context.
     if stated := [number for number in map(int, numbers) if prompt_size < number < limit]:
         return max(stated)
-    if (
-        re.search("context|input|prompt", refusal) and numbers
-    ):  # The limit alone fits, but not together with the prompt.
+    if numbers and re.search("context|input|prompt", refusal):  # The limit fits, but not together with the prompt.
         return max(limit - max(256, prompt_size // 4), limit // 2)
     return 2 ** ((limit - 1).bit_length() - 1)  # Most caps are powers of two.
 

@@ -13,6 +13,15 @@ from llmenv.prompting.options import PromptOptions
 PLAYERS = "a Hugging Face name or folder, a run folder, random, greedy, search, uci:COMMAND or an endpoint URL"
 
 
+def add_live_options(parser: argparse.ArgumentParser) -> None:
+    """Those of `play` and `uci`."""
+    parser.add_argument("player", metavar="PLAYER", help=PLAYERS)
+    parser.add_argument("--format", help="how a model is prompted (default: as it was trained)")
+    parser.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 takes the likeliest token")
+    parser.add_argument("--device", default="cpu", metavar="D", help="where a model runs: cpu, cuda or auto")
+    parser.add_argument("--seed", type=int, metavar="N", help="make the players' choices repeatable")
+
+
 def add_prompt_options(parser: argparse.ArgumentParser) -> Callable[..., Any]:
     """Returns the function that adds more to their group."""
     add = parser.add_argument_group("language models").add_argument

@@ -2,20 +2,16 @@
 
 import argparse
 
-from llmenv.cli.options import PLAYERS
+from llmenv.cli.options import add_live_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("player", metavar="PLAYER", help=PLAYERS)
+    add_live_options(parser)
     parser.add_argument("--opponent", metavar="PLAYER", help="takes your place, while you watch")
     parser.add_argument("--game", help="chess or connect4 (default: the game that the model was trained on, or chess)")
     parser.add_argument("--color", help="your side, or PLAYER's against --opponent (default: the one that moves first)")
     parser.add_argument("--position", "--fen", metavar="TEXT", help="where the game starts: a FEN in chess")
-    parser.add_argument("--format", help="how a model is prompted (default: as it was trained)")
-    parser.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 takes the likeliest token")
     parser.add_argument("--legal-only", action="store_true", help="sample only tokens that continue a legal move")
-    parser.add_argument("--device", default="cpu", metavar="D", help="where a model runs: cpu, cuda or auto")
-    parser.add_argument("--seed", type=int, metavar="N", help="make the players' choices repeatable")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -3,16 +3,12 @@
 import argparse
 import os
 
-from llmenv.cli.options import PLAYERS
+from llmenv.cli.options import add_live_options
 from llmenv.common.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("player", metavar="PLAYER", help=PLAYERS)
-    parser.add_argument("--format", help="how a model is prompted (default: as it was trained)")
-    parser.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 takes the likeliest token")
-    parser.add_argument("--device", default="cpu", metavar="D", help="where a model runs: cpu, cuda or auto")
-    parser.add_argument("--seed", type=int, metavar="N", help="make the player's choices repeatable")
+    add_live_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:

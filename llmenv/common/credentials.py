@@ -43,10 +43,10 @@ _PATH_KEY = re.compile(
 def is_secret(name: str, value: object) -> bool:
     """Whether an option holds a secret, by its name, by a name inside its value, or by the look of its value."""
     value = value if isinstance(value, str) else json.dumps(value, default=str)
-    opaque = (
-        not name.lower().endswith(("model", "key_env", "file", "path")) and value[:1] != "/" and _RANDOM.search(value)
-    )
-    return bool(opaque) or _names_secret(name, value) or hide_secrets(value) != value or hide_secrets(name) != name
+    if _names_secret(name, value) or hide_secrets(value) != value or hide_secrets(name) != name:
+        return True
+    may_look_random = name.lower().endswith(("model", "key_env", "file", "path")) or value.startswith("/")
+    return not may_look_random and bool(_RANDOM.search(value))
 
 
 def hide_secrets(text: str) -> str:
@@ -65,10 +65,8 @@ def hide_secrets(text: str) -> str:
 
 def environment_secrets() -> list[str]:
     """The values of environment variables that are named like secrets, except for paths and short words."""
-    values = {name: value.strip() for name, value in os.environ.items()}
-    return [
-        value for name, value in values.items() if len(value) >= 12 and value[0] != "/" and _names_secret(name, value)
-    ]
+    values = [value.strip() for name, value in os.environ.items() if _names_secret(name, value)]
+    return [value for value in values if len(value) >= 12 and not value.startswith("/")]
 
 
 def gets_openai_key(url: str) -> bool:

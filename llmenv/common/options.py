@@ -16,7 +16,7 @@ _NEXT_OPTION = re.compile(r"(?=,\s*[A-Za-z][\w .-]*=)")
 
 
 class Options(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:

@@ -32,15 +32,13 @@ def find_positions(game: Game, settings: Settings, skips: Skips) -> tuple[Starts
         starts = source.take(torch.tensor(reservoir(range(len(source)), limit, seed), dtype=torch.int64))
     elif not isinstance(source, str | os.PathLike):
         starts = Starts.of(game, reservoir(source, limit, seed))
-    elif Path(source).is_fifo():
+    elif (path := Path(source)).is_fifo():
         raise InputError(f"{source} is a pipe: positions must come from a file that can be read twice")
-    elif holds_games(game, Path(source), settings.strict):
+    elif holds_games(game, path, settings.strict):
         plies, count = settings.plies or ANY_PLY, limit or _POSITIONS
-        return Starts.from_file(game, Path(source), plies=plies, count=count, seed=seed, skips=skips), 0
+        return Starts.from_file(game, path, plies=plies, count=count, seed=seed, skips=skips), 0
     else:
-        records = choose_records(
-            game.read(Path(source), skips), limit, seed, Path(source), "take a sample with --limit"
-        )
+        records = choose_records(game.read(path, skips), limit, seed, path, "take a sample with --limit")
         starts = Starts.of(game, [record for record, _ in records])
     if settings.plies is not None:
         raise InputError("plies choose among random play or a file's whole games, not among given positions")

@@ -1,4 +1,4 @@
-"""What the parts of an evaluation share, and how they stop without losing what they have measured."""
+"""The shared state of an evaluation, which keeps its measures when an error stops it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

@@ -15,26 +15,28 @@ if TYPE_CHECKING:  # The command line's help needs this module, and cannot wait 
     from llmenv.games.game import Game
 
 
-class PromptOptions(Options, frozen=True, validate_by_name=True, validate_by_alias=False):
+def _option(help: str, default: object = None, alias: str | None = None) -> Any:
+    return Field(default, alias=alias, description=help)
+
+
+class PromptOptions(Options, validate_by_name=True, validate_by_alias=False):
     """Each field is a flag, a keyword of `find_player`, `evaluate` and `rate`, and under its alias a recipe key.
 
     None keeps what the format has. A field that is named as one of `Template` replaces that one, and so reaches the
     model's card.
     """
 
-    format: str | Style | None = Field(None, description="pgn, fen, chat, dialogue, pieces, squares, chessgpt or uci")
-    template: str | None = Field(
-        None, alias="text", description="your own prompt with {position}, {board} or {history}, or a file with it"
-    )
-    answer: str | None = Field(None, description="how the move is marked, as 'I choose {move}!'")
-    reasoning: NonNegativeInt | None = Field(None, description="tokens that the model may write before its answer")
-    force_answer: bool | None = Field(None, description="when those run out, start a local model's answer for it")
-    list_moves: bool = Field(False, alias="legal_moves", description="list the legal moves in the prompt")
-    system: str | None = Field(None, description="a system prompt, in a chat format")
-    turns: NonNegativeInt | None = Field(None, description="earlier turns that stay in the conversation (dialogue: 4)")
-    follow_up: str | None = Field(None, description="the prompt of each turn after the first")
-    feedback: bool | str | None = Field(None, description="say why an answer was illegal, and ask again")
-    chat_options: dict[str, Any] | None = Field(None, description="an argument for the chat template")
+    format: str | Style | None = _option("pgn, fen, chat, dialogue, pieces, squares, chessgpt or uci")
+    template: str | None = _option("your own prompt with {position}, {board} or {history}, or its file", alias="text")
+    answer: str | None = _option("how the move is marked, as 'I choose {move}!'")
+    reasoning: NonNegativeInt | None = _option("tokens that the model may write before its answer")
+    force_answer: bool | None = _option("when those run out, start a local model's answer for it")
+    list_moves: bool = _option("list the legal moves in the prompt", default=False, alias="legal_moves")
+    system: str | None = _option("a system prompt, in a chat format")
+    turns: NonNegativeInt | None = _option("earlier turns that stay in the conversation (dialogue: 4)")
+    follow_up: str | None = _option("the prompt of each turn after the first")
+    feedback: bool | str | None = _option("say why an answer was illegal, and ask again")
+    chat_options: dict[str, Any] | None = _option("an argument for the chat template")
 
     @field_validator("chat_options")
     @classmethod

@@ -1,1 +1,1 @@
-"""What training, evaluation and rating need to keep their work and resume it."""
+"""Run folders, journals and resuming, for training, evaluation and rating."""

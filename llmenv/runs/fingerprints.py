@@ -1,4 +1,4 @@
-"""What the replies in a journal depend on besides the options: weights, served models and input files."""
+"""Digests of weights and input files, by which a resumed run notices that one has changed."""
 
 import hashlib
 import os

@@ -22,7 +22,7 @@ class BudgetSpent(RunError):
 
 @dataclass
 class Usage:
-    """What one player's replies took."""
+    """The tokens, cost and time of one player's replies."""
 
     prompt_tokens: int = 0
     completion_tokens: int = 0

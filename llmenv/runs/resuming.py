@@ -1,4 +1,4 @@
-"""What a stored run may do when it is resumed, and the command that resumes it."""
+"""Checks of a stored run's options, and the command that resumes it."""
 
 import json
 import os

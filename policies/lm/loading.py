@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import find_adapter_config_file, logging
 
@@ -38,9 +39,8 @@ class Loaded(NamedTuple):
 def load_tokenizer(name: str | Path) -> Any:
     with _explained("tokenizer", name):
         source = _source(name, merge=True)
-    if (base := adapter_base(source)) and not any(Path(source).glob("tokenizer*")):
-        return load_tokenizer(base)
-    with _explained("tokenizer", name):
+        if (base := adapter_base(source)) and not any(Path(source).glob("tokenizer*")):
+            return load_tokenizer(base)
         return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
 
 
@@ -53,8 +53,6 @@ def load_model(
     most of it away. Unless it is merged, a run's `adapter/` stands in for its `model/`. Whatever `dtype` is asked for,
     a model that `needs_float32` gets it.
     """
-    from safetensors.torch import load_file
-
     merge = dtype == torch.float32 if merge is None else merge
     if dtype != torch.float32 and needs_float32(name, merge=merge):
         dtype = torch.float32
@@ -138,8 +136,6 @@ def save_model(folder: Path, model: Loaded, weights: dict[str, torch.Tensor] | N
 
 def save_adapter(folder: Path, model: Loaded, weights: dict[str, torch.Tensor]) -> None:
     """Write a folder that plain PEFT can load, with the adapter's part of the model's `weights`."""
-    from safetensors.torch import save_file
-
     adapter = import_peft().get_peft_model_state_dict(model.lm, weights, save_embedding_layers=False)
     named = {f"base_model.model.{name}": weight.detach().cpu().contiguous() for name, weight in adapter.items()}
     save_file(named, folder / "adapter_model.safetensors", metadata={"format": "pt"})
@@ -148,8 +144,6 @@ def save_adapter(folder: Path, model: Loaded, weights: dict[str, torch.Tensor]) 
 
 
 def _save_rest(folder: Path, model: Loaded) -> None:
-    from safetensors.torch import save_file
-
     model.tokenizer.save_pretrained(folder)
     if model.value_head is not None:
         save_file(model.value_head, folder / VALUE_HEAD)

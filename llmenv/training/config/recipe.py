@@ -46,13 +46,10 @@ def load_recipe(recipe: str | Path, overrides: Mapping[str, Any]) -> TrainConfig
 
 
 def validate(values: Mapping[str, Any], overrides: Mapping[str, Any], source: str) -> TrainConfig:
-    """A stored run's settings, from the dotted `values` in `source`."""
+    """A stored run's settings, from the dotted `values` in `source`. Version 1 keeps the prompts that it had."""
     config = _settings(values, overrides, source)
-    return _from_version_1(config) if values.get("format_version") == 1 else config
-
-
-def _from_version_1(config: TrainConfig) -> TrainConfig:
-    """The same prompts and answers as the run was started with."""
+    if values.get("format_version") != 1:
+        return config
     from llmenv.policies.lm.loading import read_card
 
     prompt, model = config.prompt, config.model
@@ -98,7 +95,7 @@ def _settings(values: Mapping[str, Any], overrides: Mapping[str, Any], source: s
 
 def _setting_types(kind: type[BaseModel] = TrainConfig, prefix: str = "") -> dict[str, tuple[Any, ...]]:
     """The types that each dotted key takes."""
-    types = {}
+    types: dict[str, tuple[Any, ...]] = {}
     for name, field in kind.model_fields.items():
         if isinstance(field.default, BaseModel):
             types |= _setting_types(type(field.default), f"{name}.")
@@ -116,8 +113,7 @@ def parse_override(text: str) -> tuple[str, Any]:
         parsed = tomllib.loads(f"value = {value}")["value"]
     except tomllib.TOMLDecodeError:
         return key, value
-    wants_text = _setting_types().get(key) == (str,)
-    return key, value if wants_text and not isinstance(parsed, str) else parsed
+    return key, value if _setting_types().get(key) == (str,) and not isinstance(parsed, str) else parsed
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from llmenv.common.limits import MAX_GAMES, MAX_MOVES, MAX_ROWS
-from llmenv.common.options import refuse_secrets
+from llmenv.common.options import Options, refuse_secrets
 from llmenv.prompting.options import PromptOptions
 
 FORMAT_VERSION = 2
@@ -27,9 +27,7 @@ Plies = Annotated[tuple[int, int], AfterValidator(_ordered)]
 Schedule = Literal["constant", "linear", "cosine"]
 
 
-class Config(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
+class Config(Options):
     @field_validator("opponent", "opponents", "teacher", "engine_player", mode="before", check_fields=False)
     @classmethod
     def _hold_no_secret(cls, players: Any) -> Any:

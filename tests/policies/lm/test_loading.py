@@ -49,7 +49,7 @@ def test_missing_weights_are_not_made_up(tmp_path):
 
 
 def test_a_card_from_a_newer_version_is_refused(tmp_path):
-    (models.save_model(tmp_path) / CARD).write_text('{"format_version": 3, "game": "chess", "format": "pgn"}')
+    (models.save_model(tmp_path) / CARD).write_text('{"format_version": 4, "game": "chess", "format": "pgn"}')
     with pytest.raises(InputError, match="newer llmenv"):
         read_card(tmp_path)
 
