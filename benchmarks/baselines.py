@@ -152,14 +152,28 @@ def _sampling(lm: Any, budget: int, **options: Any) -> GenerationConfig:
 
 
 @torch.no_grad()
-def generate_replies(lm: Any, prompts: list[list[int]], group: int, budget: int) -> float:
-    """One `generate` for a `group` of replies to each prompt. Returns the number of tokens generated.
+def generate_batched(lm: Any, prompts: list[list[int]], group: int, budget: int) -> float:
+    """One `generate` for a `group` of replies to each prompt, as trainers call it. Returns the tokens generated."""
+    config = _sampling(lm, budget, num_return_sequences=group)
+    ids, mask = _left_padded(prompts, config.pad_token_id, lm.device)
+    return _until_stop(lm.generate(ids, attention_mask=mask, generation_config=config)[:, ids.shape[1] :], config)
 
-    Each prompt is computed once and copied into a preallocated cache, where `num_return_sequences` would repeat it.
-    """
+
+def _left_padded(prompts: list[list[int]], pad: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    width = max(map(len, prompts))
+    ids = torch.tensor([[pad] * (width - len(each)) + each for each in prompts], device=device)
+    return ids, torch.tensor([[0] * (width - len(each)) + [1] * len(each) for each in prompts], device=device)
+
+
+def _until_stop(replies: Tensor, config: Any) -> int:
+    ends = replies == config.eos_token_id
+    return int((ends.cumsum(1) <= ends).sum())
+
+
+def generate_replies(lm: Any, prompts: list[list[int]], group: int, budget: int) -> float:
+    """The same, tuned by hand: each prompt is computed once, and copied into a preallocated cache."""
     config, width = _sampling(lm, budget), max(map(len, prompts))
-    ids = torch.tensor([[config.pad_token_id] * (width - len(each)) + each for each in prompts], device=lm.device)
-    mask = torch.tensor([[0] * (width - len(each)) + [1] * len(each) for each in prompts], device=lm.device)
+    ids, mask = _left_padded(prompts, config.pad_token_id, lm.device)
     shared, cache = make_cache(lm, width), make_cache(lm, width + budget)
     inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
     lm.base_model(**{name: value[:, :-1] for name, value in inputs.items()}, **{cache_argument(lm): shared})
@@ -167,8 +181,7 @@ def generate_replies(lm: Any, prompts: list[list[int]], group: int, budget: int)
         layer.update(source.keys.repeat_interleave(group, 0), source.values.repeat_interleave(group, 0))
     ids, mask = ids.repeat_interleave(group, 0), mask.repeat_interleave(group, 0)
     out = lm.generate(ids, attention_mask=mask, generation_config=config, **{cache_argument(lm): cache})
-    ends = out[:, width:] == config.eos_token_id
-    return int((ends.cumsum(1) <= ends).sum())  # Up to each row's first stop token.
+    return _until_stop(out[:, width:], config)
 
 
 def batch_continuously(lm: Any, prompts: list[list[int]], group: int, budget: int) -> float:

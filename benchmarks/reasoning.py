@@ -153,7 +153,11 @@ def rollouts(setup: Setup, replies: int = 32, budget: int = 128) -> Iterator[Res
         budget = max(budget, int(trajectory.valid.sum(1).max()))  # The env adds room for the answer.
         return int(trajectory.valid.sum())
 
-    rivals = {"batched generate": baselines.generate_replies, "continuous batching": baselines.batch_continuously}
+    rivals = {
+        "batched generate": baselines.generate_batched,
+        "generate with shared prompts and a cache of our own": baselines.generate_replies,
+        "continuous batching": baselines.batch_continuously,
+    }
     works = [lambda work=work: work(lm, prompts, GROUP, budget) for work in rivals.values()]
     speed, *others = race(setup, ours, *works, repeats=1)
     for name, other in zip(rivals, others, strict=True):
