@@ -109,7 +109,7 @@ class Tournament:
         settings = self.settings.model_copy(update={"games": total - done, "seed": seed})
         players = (self.seat(pairing[0]), self.seat(pairing[1]))
         batch = settings.batch or min(player.batch for player in players)
-        openings = find_openings(self.game, settings, Skips())
+        openings = find_openings(self.game, settings, Skips(check_all=self.version == 1))
         with progress_bar(f"Match {self._matches}", settings.games, settings.progress) as advance:
             for game in play_games(players, pairing, openings, batch, settings, rated=True):
                 self.games[pairing].append(replace(game, number=game.number + done, opening=game.opening + done))

@@ -4,7 +4,6 @@ import json
 import random
 from pathlib import Path
 
-import chess
 import pytest
 
 from llmenv import evaluate, rate
@@ -64,7 +63,7 @@ def test_a_stored_secret_among_the_chat_options_is_dropped(capsys):
 
 @pytest.mark.parametrize(("command", "option"), [("eval", "positions"), ("rate", "openings")])
 def test_version_1_samples_a_large_file_as_if_its_bad_rows_were_not_there(command, option):
-    good = [chess.STARTING_FEN.removesuffix("1") + str(number) for number in range(1, 101)]
+    good = [models.random_game(seed, 6).fen() for seed in range(100)]
     rows = good + ["x"] * 5000
     random.Random(0).shuffle(rows)
     rows.sort(key=good[0].__ne__)  # The first row tells the kind of file.
