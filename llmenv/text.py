@@ -17,6 +17,7 @@ from llmenv.games.games import Games
 from llmenv.games.player import Player
 from llmenv.games.styles import FEEDBACK, Style, Template
 from llmenv.prompting.completion import Completion
+from llmenv.prompting.options import refuse_force_answer
 from llmenv.prompting.renderer import Renderer
 from llmenv.prompting.turn import Attempts, OnIllegal, Turn
 from llmenv.transforms import MoveLimit, Score
@@ -65,6 +66,7 @@ class TextEnv:
         rows = 1 if num_envs is None else num_envs
         check_counts(num_envs=rows, max_moves=max_moves)
         check_rewards(penalty=penalty, result=result, material=material, legal=legal)
+        refuse_force_answer(format)
         rules = find_game(game)
         self.turn = Turn(Renderer(rules, format or default_style(rules)), rows)
         starts = find_starts(rules, positions, random_plies, seed)

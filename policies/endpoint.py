@@ -64,7 +64,7 @@ class Dialect(NamedTuple):
 
 
 class Endpoint:
-    """A `Generator` on a server, from a text such as `http://localhost:8000/v1,model=NAME,concurrency=4`.
+    """A server, from a text such as `http://localhost:8000/v1,model=NAME,concurrency=4`.
 
     Keys are cut out of all that is returned.
     """

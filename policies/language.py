@@ -102,7 +102,8 @@ class LanguagePlayer(BasePlayer):
 
     def _try(self, turn: Turn, games: Games, mask: Tensor, keys: Tensor) -> Iterator[tuple[int, Reply]]:
         for completions in self.complete(turn, games, mask, keys):
-            yield from turn.read(games, completions, lenient=not self.strict).items()
+            replies = turn.read(games, completions)
+            yield from (replies if self.strict else turn.review(games, replies)).items()
 
     def _goes_on(self, row: int, origin: str | None, line: list[int]) -> bool:
         """Whether a game goes on from the player's last move on its row. Asking forgets that move."""

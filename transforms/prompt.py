@@ -92,7 +92,7 @@ class Prompt(GameTransform):
 
         Its `tokens` have the spec's width, but are a view of one column.
         """
-        last = torch.where(kept > 0, self.format.reader.token_at(kept - 1), self.anchor)
+        last = torch.where(kept > 0, self.format.reader.tokens.gather(1, (kept - 1).relu()[:, None])[:, 0], self.anchor)
         return self.base + kept - 1, last[:, None].expand(-1, self.format.width), torch.ones_like(self.base)
 
     def _write(self, td: TensorDictBase, prompted: Tensor, edit: Edit, busy: Tensor | None = None) -> TensorDictBase:

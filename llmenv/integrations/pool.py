@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from llmenv.common.errors import InputError, RunError
-from llmenv.prompting.options import refuse_force_answer
 from llmenv.text import TextEnv
 
 __all__ = ["EnvPool", "PooledEnv"]
@@ -20,7 +19,6 @@ class EnvPool:
     def __init__(self, size: int, **options: Any) -> None:
         if options.get("color") == "alternate":
             raise InputError("in a pool, color cannot be alternate: use random")
-        refuse_force_answer(options.get("format"))
         self.env = TextEnv(num_envs=size, **options)
         self.free = list(range(size))[::-1]
         self.seeds = random.Random(options.get("seed", 0))

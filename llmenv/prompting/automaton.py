@@ -45,7 +45,7 @@ class Fragment(NamedTuple):
     """The token completes an opener, so `text` is all of the move so far."""
 
 
-class State(NamedTuple):
+class MarkerState(NamedTuple):
     mode: Mode
     partial: frozenset[tuple[int, int]] = frozenset()
     """Each marker that the text may be in the middle of, with how many of its letters have been read."""
@@ -64,7 +64,7 @@ class Automaton(NamedTuple):
     next_state: Tensor  # [states, kinds]
     fragment: Tensor  # [states, kinds]
     next_node: Tensor  # [nodes, fragments]
-    states: list[State]
+    states: list[MarkerState]
     """The first two start a reply: after a plain prompt, and after one that opens reasoning."""
     facts: Tensor
     """[5, 3, nodes] The word that ends at a node, its mark, the range of words that go on from it, and its depth:
@@ -81,7 +81,7 @@ def automaton(lexicon: Lexicon, opener: str) -> Automaton:
     return Automaton(kind, next_state, fragment, torch.from_numpy(next_node), states, facts)
 
 
-Tables = tuple[list[State], list[Fragment], np.ndarray, np.ndarray, np.ndarray]
+Tables = tuple[list[MarkerState], list[Fragment], np.ndarray, np.ndarray, np.ndarray]
 
 
 def _word_tables(lexicon: Lexicon) -> Tables:
@@ -93,7 +93,7 @@ def _word_tables(lexicon: Lexicon) -> Tables:
     kind[lexicon.tokens] = np.arange(width - 1)
     kind[vocabulary.enders] += width
     kind[vocabulary.stops] = 2 * width
-    states = [State(Mode.ANSWERING), State(Mode.ANSWERING, begun=True), State(Mode.DONE)]
+    states = [MarkerState(Mode.ANSWERING), MarkerState(Mode.ANSWERING, begun=True), MarkerState(Mode.DONE)]
     next_state = np.ones((3, 2 * width + 1), np.int32)
     next_state[0, -1] = next_state[1, width:] = next_state[2] = 2
     fragment = np.where(next_state == 2, width, np.arange(2 * width + 1) % width).astype(np.int32)
@@ -145,7 +145,7 @@ class _Markers:
                 effect = extend(effect, letter)
             of_token[token] = effect
         stopped = np.zeros_like(effects[0])
-        stopped[0] = states.index(State(Mode.STOPPED))
+        stopped[0] = states.index(MarkerState(Mode.STOPPED))
         of_token[vocabulary.stops] = number(stopped)
         used, kind = np.unique(of_token, return_inverse=True)
         next_state, fragment = np.stack([effects[each] for each in used], 2)
@@ -153,11 +153,11 @@ class _Markers:
         fragments = list(self.fragments)
         return states, [fragments[each] for each in needed], kind, next_state, fragment.astype(np.int32)
 
-    def _explore(self) -> tuple[list[State], dict[str, np.ndarray]]:
+    def _explore(self) -> tuple[list[MarkerState], dict[str, np.ndarray]]:
         """Every state that a reply can reach, and for each letter [2, states] the next state and the fragment."""
-        first = State(Mode.OUTSIDE if self.markers[1][0] else Mode.ANSWERING)
-        thinking = State(Mode.THINKING) if len(self.markers) > 2 else first
-        states = [first, thinking, State(Mode.STOPPED)]
+        first = MarkerState(Mode.OUTSIDE if self.markers[1][0] else Mode.ANSWERING)
+        thinking = MarkerState(Mode.THINKING) if len(self.markers) > 2 else first
+        states = [first, thinking, MarkerState(Mode.STOPPED)]
         numbers = {state: states.index(state) for state in states}
         steps: dict[str, list[tuple[int, int]]] = {letter: [] for letter in sorted({*self.letters, "\t", _OTHER})}
         for state in states:  # It grows.
@@ -168,23 +168,23 @@ class _Markers:
                 column.append((numbers[after], self.fragments.setdefault(fragment, len(self.fragments))))
         return states, {letter: np.array(column, np.int32).T for letter, column in steps.items()}
 
-    def _step(self, state: State, letter: str) -> tuple[State, Fragment]:
+    def _step(self, state: MarkerState, letter: str) -> tuple[MarkerState, Fragment]:
         if state.mode >= Mode.DONE:
             return state, Fragment()
         mode = Mode.OUTSIDE if state.mode == Mode.OPENING else state.mode
         partial, reached = self._advance(mode, state.partial, letter)
         if reached is not None and reached != Mode.DONE:
-            return State(reached), Fragment(restarts=reached == Mode.ANSWERING)
+            return MarkerState(reached), Fragment(restarts=reached == Mode.ANSWERING)
         if mode != Mode.ANSWERING:
-            return State(Mode.OPENING if any(marker == 1 for marker, _ in partial) else mode, partial), Fragment()
+            return MarkerState(Mode.OPENING if any(marker == 1 for marker, _ in partial) else mode, partial), Fragment()
         closing = max((size for marker, size in partial if marker == 0), default=0)
         held = state.space + self.lexicon.closer[: state.closing] + letter
         released = held[: len(held) - closing]
         text = released.rstrip() if state.begun else released.strip()
         if reached is not None:
-            return State(reached), Fragment(text)
+            return MarkerState(reached), Fragment(text)
         space = released[len(released.rstrip()) :]
-        return State(
+        return MarkerState(
             mode, partial, state.begun or bool(text), space if space in ("", " ") else "\t", closing
         ), Fragment(text)
 

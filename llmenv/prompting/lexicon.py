@@ -110,5 +110,5 @@ class Lexicon:
 
 
 @lru_cache(maxsize=8)
-def lexicon(vocabulary: Vocabulary, notation: Notation, lead: str, closer: str = "") -> Lexicon:
+def find_lexicon(vocabulary: Vocabulary, notation: Notation, lead: str, closer: str = "") -> Lexicon:
     return Lexicon(vocabulary, notation, lead, closer)

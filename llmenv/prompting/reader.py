@@ -8,10 +8,12 @@ from torch import Tensor
 from llmenv.common.reasoning import MARKS, has_marks, open_mark
 from llmenv.games.games import Games
 from llmenv.games.stateful import Stateful
-from llmenv.prompting.automaton import DEAD, NO_WORD, ROOT, Mode, State, automaton
+from llmenv.prompting.automaton import DEAD, NO_WORD, ROOT, MarkerState, Mode, automaton
 from llmenv.prompting.completion import Completion
 from llmenv.prompting.legal import LegalMoves, Span
-from llmenv.prompting.lexicon import Lexicon
+from llmenv.prompting.lexicon import find_lexicon
+from llmenv.prompting.renderer import Renderer
+from llmenv.prompting.vocabulary import Vocabulary
 
 _CLOSINGS = {start.lower(): f"\n{end}\n\n" for start, end in reversed(MARKS)}
 _CLOSINGS |= {start: f"<|end|><|start|>assistant{end}" for start, end in MARKS if start.startswith("<|channel|>")}
@@ -26,7 +28,7 @@ class Reading(NamedTuple):
     """The legal move that it spells, or `NO_MOVE`."""
     length: Tensor
     """Its tokens, the last one included."""
-    state: Tensor
+    mode: Tensor
     forced: Tensor
     """Tokens that were written for the model when its reasoning budget ran out."""
     added: dict[int, list[int]]
@@ -37,34 +39,24 @@ class Reader(Stateful):
     """Follows the reply that each row is writing. A reply that has `ended` waits there until `finish` takes it.
 
     Args:
-        opener: The marker that the model must write before its move, after up to `reasoning` tokens.
-        thought: The mark with which the prompt has opened the model's reasoning, if it has.
-        force_answer: Start the answer for a row whose reasoning runs out, instead of cutting it off.
         max_tokens: The most tokens in a move. By default any spelling fits.
     """
 
     state_fields = ("state", "node", "length", "forced", "tokens", "legal")
     reading: Reading
     """What `finish` found last."""
+    thought = ""
+    """The mark with which prompts open the model's reasoning, if they do."""
 
-    def __init__(
-        self,
-        games: Games,
-        lexicon: Lexicon,
-        *,
-        opener: str = "",
-        reasoning: int = 0,
-        thought: str = "",
-        force_answer: bool = False,
-        max_tokens: int | None = None,
-    ) -> None:
-        self.lexicon = lexicon
+    def __init__(self, games: Games, renderer: Renderer, vocabulary: Vocabulary, max_tokens: int | None = None) -> None:
+        self.games, self.renderer = games, renderer
+        self.lexicon = lexicon = find_lexicon(vocabulary, renderer.notation, renderer.lead, renderer.closer)
         self.legal = LegalMoves(games, lexicon)
-        self.opener = opener
-        self.thought = thought
-        self.force_answer = force_answer
+        reasoning, self.force_answer = renderer.reasoning, renderer.force_answer
+        self.opener = opener = renderer.opener if reasoning else ""
+        """The marker that the model itself must write before its move."""
         opening = reasoning + len(opener)
-        longest_forced = max(len((text + opener).encode()) for text in _CLOSINGS.values()) if force_answer else 0
+        longest_forced = max(len((text + opener).encode()) for text in _CLOSINGS.values()) if self.force_answer else 0
         move = lexicon.longest + 2 * bool(lexicon.closer) if max_tokens is None else max_tokens
         self.limit = opening + longest_forced + move + (not lexicon.closer)
         """The most tokens in one reply, the one that ends it included."""
@@ -72,21 +64,18 @@ class Reader(Stateful):
         tables, device = automaton(lexicon, opener), games.device
         self._kind, self._next_state, self._fragment, self._next_node = (table.to(device) for table in tables[:4])
         self._word, self._mark, self._low, self._high, self._depth = tables.facts.to(device)
-        self._modes = [state.mode for state in tables.states]
         # Without a forced answer, only the token after the last of the budget shows that no opener follows.
-        budget = reasoning + (not force_answer)
+        budget = reasoning + (not self.force_answer)
         limits = {Mode.OUTSIDE: budget, Mode.THINKING: budget, Mode.OPENING: opening, Mode.ANSWERING: self.limit}
         nodes = len(tables.next_node)
         by_state = [
             (state.mode, limits.get(state.mode, 0), nodes * _variant(state), state.closing) for state in tables.states
         ]
         self._mode, self._limit, self._variant, self._closing = torch.tensor(by_state).T.contiguous().to(device)
-        self._first = int(bool(thought))
-        self._answer = self._modes.index(Mode.ANSWERING)
+        self._answer = tables.states.index(MarkerState(Mode.ANSWERING))
 
         self._rows = torch.arange(len(games), device=device)
-        self.length = self.forced = torch.zeros_like(self._rows)
-        self.state = self.length + self._first
+        self.length = self.forced = self.state = torch.zeros_like(self._rows)
         self.node = self.length + ROOT
         self.tokens = torch.zeros(len(games), self.limit + 1, dtype=torch.int32, device=device)
         """[B, limit + 1] The first `length` of each row are its reply."""
@@ -109,18 +98,14 @@ class Reader(Stateful):
     def ended(self) -> Tensor:
         """[B] The reply takes no more tokens. In a prefix-free notation, a whole word ends it, or a dead end."""
         ended = self.length >= self._limit.take(self.state)
-        return (
-            ended | (self._word.take(self.node) != NO_WORD) | (self.node == DEAD) if self.lexicon.prefix_free else ended
-        )
+        if self.lexicon.prefix_free:
+            return ended | (self._word.take(self.node) != NO_WORD) | (self.node == DEAD)
+        return ended
 
     @property
     def answering(self) -> Tensor | None:
         """[B] The rows that are writing their move, or None in a format without reasoning."""
         return self._mode.take(self.state) == Mode.ANSWERING.value if self.opener else None
-
-    def token_at(self, place: Tensor) -> Tensor:
-        """[B] The token at `place` [B] of each reply."""
-        return self.tokens[self._rows, place]
 
     def span(self) -> Span:
         if not self.lexicon.closer:
@@ -144,16 +129,16 @@ class Reader(Stateful):
         """Take the replies under `mask` [B] that have ended, and start new ones. `tokens` holds them until the next."""
         added = self._force_answers(mask) if self.force_answer else {}
         ended = self.ended & mask
-        done = self._mode.take(self.state) == Mode.DONE.value  # Dynamo takes a tensor for unequal to any enum.
-        spelled = ended if self.lexicon.prefix_free else ended & done
+        mode = self._mode.take(self.state)  # It is compared with numbers: Dynamo finds no tensor equal to an enum.
+        spelled = ended if self.lexicon.prefix_free else ended & (mode == Mode.DONE.value)
         move = self.legal.match(spelled, self._word.take(self.node), self._mark.take(self.node))
-        self.reading = Reading(ended, move, self.length, self.state, self.forced, added)
+        self.reading = Reading(ended, move, self.length, mode, self.forced, added)
         self.clear(ended)
         return self.reading
 
     def clear(self, mask: Tensor) -> None:
         """Drop the replies under `mask` [B]."""
-        self.state = self.state.masked_fill(mask, self._first)
+        self.state = self.state.masked_fill(mask, int(bool(self.thought)))
         self.node = self.node.masked_fill(mask, ROOT)
         self.length = self.length.masked_fill(mask, 0)
         if self.force_answer:
@@ -185,10 +170,10 @@ class Reader(Stateful):
         """The replies that `finish` took last, by row. This reads from the device."""
         reading, vocabulary = self.reading, self.lexicon.vocabulary
         rows = reading.ended.nonzero().flatten()
-        facts = torch.stack([self._rows, reading.move, reading.length, reading.state, reading.forced], 1)[rows].tolist()
+        facts = torch.stack([self._rows, reading.move, reading.length, reading.mode, reading.forced], 1)[rows].tolist()
         found = {}
-        for (row, move, length, state, forced), tokens in zip(facts, self.tokens[rows].tolist(), strict=True):
-            done = self._modes[state] >= Mode.DONE
+        for (row, move, length, mode, forced), tokens in zip(facts, self.tokens[rows].tolist(), strict=True):
+            done = mode >= Mode.DONE
             only_ends = tokens[length - 1] in vocabulary.stops or (done and not self.lexicon.closer)
             written = tuple(tokens[: length - only_ends])
             found[row] = Completion(
@@ -202,6 +187,6 @@ class Reader(Stateful):
         return found
 
 
-def _variant(state: State) -> int:
+def _variant(state: MarkerState) -> int:
     """Which of a node's `Automaton.facts` hold in a state."""
     return 2 if state.closing or state.mode == Mode.DONE else int(bool(state.space))

@@ -14,7 +14,6 @@ from llmenv.games.game import NO_MOVE
 from llmenv.games.games import Games
 from llmenv.games.player import Reply
 from llmenv.games.starts import Starts
-from llmenv.games.state import State
 from llmenv.games.stateful import Stateful
 from llmenv.prompting.chat import Conversation, Message, as_dicts, last_turns
 from llmenv.prompting.completion import Completion
@@ -75,34 +74,25 @@ class Turn(Stateful):
             messages[-1]["content"] += self.cue
         return messages
 
-    def read(
-        self, games: Games | Starts, completions: Mapping[int, Completion], lenient: bool = False
-    ) -> dict[int, Reply]:
-        """The record of each row's attempt. This is the one place where a reply's text is parsed.
-
-        If `lenient`, a reply that is no legal move in the format is searched for one in any spelling.
-        """
-        game, state, notation = games.game, games.state, self.renderer.style.notation
-        words = {row: self._word(each) for row, each in completions.items()}
+    def read(self, games: Games | Starts, completions: Mapping[int, Completion]) -> dict[int, Reply]:
+        """The record of each row's attempt. This is the one place where a reply's text is parsed."""
+        words = {
+            row: None if each.draft or each.stop == "refusal" else self.renderer.read(each.text, self.opened)
+            for row, each in completions.items()
+        }
         moves = {row: each.move for row, each in completions.items()}
-        if unread := [row for row, move in moves.items() if move is None]:
-            found = game.find_moves(_take(state, unread), [words[row] or "" for row in unread], notation)
-            moves |= dict(zip(unread, found.tolist(), strict=True))
-        replies = {row: self._reply(each, words[row], moves[row] or NO_MOVE) for row, each in completions.items()}
-        if not lenient:
-            return replies
-        moves = dict.fromkeys(replies, NO_MOVE)
-        if failed := [row for row, each in replies.items() if not (each.move or each.error or each.unanswered)]:
-            positions = _take(state, failed)
-            answers = zip(game.describe(positions), (replies[row].answer for row in failed), strict=True)
-            plain = [game.review(position, answer, notation, False).move or "" for position, answer in answers]
-            moves |= dict(zip(failed, game.find_moves(positions, plain, game.plain).tolist(), strict=True))
-        return {row: reply._replace(lenient=moves[row]) for row, reply in replies.items()}
+        unread = {row: word for row, word in words.items() if moves[row] is None}
+        moves |= _find_moves(games, unread, self.renderer.style.notation)
+        return {row: self._reply(each, words[row], moves[row] or NO_MOVE) for row, each in completions.items()}
 
-    def _word(self, completion: Completion) -> str | None:
-        if completion.draft or completion.stop == "refusal":
-            return None
-        return self.renderer.read(completion.text, self.opened)
+    def review(self, games: Games, replies: Mapping[int, Reply]) -> dict[int, Reply]:
+        """The replies with their `lenient` moves: where one is no legal move in the format, one in any spelling."""
+        game, notation = games.game, self.renderer.style.notation
+        failed = [row for row, each in replies.items() if not (each.move or each.error or each.unanswered)]
+        positions = zip(failed, self.renderer.fill("{position}", games, failed), strict=True)
+        words = {row: game.review(position, replies[row].answer, notation, False).move for row, position in positions}
+        moves = _find_moves(games, words, game.plain)
+        return {row: reply._replace(lenient=moves.get(row, NO_MOVE)) for row, reply in replies.items()}
 
     def _reply(self, completion: Completion, word: str | None, move: int) -> Reply:
         if not (self.opened or self.renderer.closer or move):  # In a chat without markers, the move can be anywhere.
@@ -135,9 +125,8 @@ class Turn(Stateful):
         if self.renderer.feedback:
             (text,) = self.renderer.fill(self.renderer.feedback, games, [row])
             self.accept(row, reply)
-            self.conversations[row].append(
-                Message("feedback", text.replace("{reason}", self.explain(games, row, reply)))
-            )
+            text = text.replace("{reason}", self.explain(games, row, reply))
+            self.conversations[row].append(Message("feedback", text))
 
     def accept(self, row: int, reply: Reply) -> None:
         """Keep a reply in the conversation."""
@@ -188,5 +177,10 @@ class Attempts(Stateful):
         self.failures = self.failures.masked_fill(mask, 0)
 
 
-def _take(state: State, rows: list[int]) -> State:
-    return state.take(torch.tensor(rows, device=state.ply.device))
+def _find_moves(games: Games | Starts, words: Mapping[int, str | None], notation: str | None) -> dict[int, int]:
+    """By row: the legal move that its word spells, or `NO_MOVE`."""
+    if not words:
+        return {}
+    state = games.state.take(torch.tensor(list(words), device=games.state.ply.device))
+    moves = games.game.find_moves(state, [word or "" for word in words.values()], notation)
+    return dict(zip(words, moves.tolist(), strict=True))

@@ -14,9 +14,6 @@ CHECK_EVERY = 16
 """Steps between looks at the device, unless that is the CPU."""
 _FORCED_SHARE = 0.125  # Of the rows. Fewer are not worth a step of their own.
 
-Constraints = tuple[Tensor | None, Tensor | None]
-"""The `mask` [B, K] and `answering` [B], where there are any."""
-
 
 class Decoding(Protocol):
     """Holds each row's context, and computes the model's features at its end."""
@@ -64,48 +61,43 @@ class Sampler:
         self.on_token: Callable[[Tensor, Tensor], None] | None = None
         """Called with the features [U, D] and the tokens [B] of each step, before the reader has them."""
 
-    def write(
-        self, quota: Tensor, first: Constraints | None = None, width: int = 1, steps: int | None = None
-    ) -> list[Draw]:
+    def write(self, quota: Tensor, mask: Tensor | None = None, width: int = 1, steps: int = 0) -> list[Draw]:
         """Write until a row's reply ends or it has had its `quota` [B] of tokens, or else for so many `steps`.
 
-        The caller has shown the decoder each row's context. It does not get the token that ends a reply. `first` are
-        the constraints of the first step if they are at hand, and `width` is that step's.
+        The caller has shown the decoder each row's context. It does not get the token that ends a reply. `mask`, if it
+        is at hand, and `width` are the first step's.
         """
         active = started = quota > 0
         every = 1 if self.decoder.compact else min(CHECK_EVERY, self.reader.limit)
         skip = self.skips and self.decoder.compact and not (self.on_token or self.sampling.model.slow)
         draws = []
         while True:
-            draws.append(draw := self.step(active, first, width, skip))
+            draws.append(draw := self.step(active, mask, width, skip))
             going_on = ~self.reader.ended
             self.decoder.append(draw.action, draw.valid & going_on)
             quota = quota - draw.valid.long()
-            active, first, width = going_on & (quota > 0), None, 1
+            active, mask, width = going_on & (quota > 0), None, 1
             if len(draws) == steps or (not steps and len(draws) % every == 0 and not torch.equal(active, started)):
                 return draws
 
-    def step(self, active: Tensor, constraints: Constraints | None = None, width: int = 1, skip: bool = False) -> Draw:
-        """Draw a token for the `active` [B] rows, and read it."""
-        reader = self.reader
-        mask, answering = constraints or (None, None)
-        if mask is None and (self.masked or self.sampling.legal_only):
+    def step(self, active: Tensor, mask: Tensor | None = None, width: int = 1, skip: bool = False) -> Draw:
+        """Draw a token for the `active` [B] rows and read it, or with `skip` for those that have no choice."""
+        reader, sampling, answering = self.reader, self.sampling, self.reader.answering
+        if mask is None and (self.masked or sampling.legal_only):
             mask = reader.mask()
-        draw = self.draw(active, mask, reader.answering if answering is None else answering, width, skip)
+        forced = active & only_choice(mask, answering) if skip and sampling.legal_only and mask is not None else None
+        if mask is not None and forced is not None and forced.sum() >= _FORCED_SHARE * active.sum():
+            self.key = torch.where(forced, noise.mix(self.key, 1), self.key)
+            zeros = torch.zeros_like(forced, dtype=torch.float32)
+            draw = Draw(sampling.tokens.take(mask.byte().argmax(1)), zeros, zeros, forced, mask, answering)
+        else:
+            draw = self.draw(active, mask, answering, width)
         reader.read(draw.action, draw.valid)
         return draw
 
-    def draw(
-        self, active: Tensor, mask: Tensor | None, answering: Tensor | None, width: int = 1, skip: bool = False
-    ) -> Draw:
+    def draw(self, active: Tensor, mask: Tensor | None, answering: Tensor | None, width: int = 1) -> Draw:
         """A token for each `active` [B] row whose context has been computed."""
         sampling = self.sampling
-        if skip and sampling.legal_only and mask is not None:
-            forced = active & only_choice(mask, answering)
-            if forced.sum() >= _FORCED_SHARE * active.sum():
-                self.key = torch.where(forced, noise.mix(self.key, 1), self.key)
-                zeros = torch.zeros_like(forced, dtype=torch.float32)
-                return Draw(sampling.tokens.take(mask.byte().argmax(1)), zeros, zeros, forced, mask, answering)
         features, inverse, ready = self.decoder.advance(width)
         valid = active & ready
         self.key = torch.where(valid, noise.mix(self.key, 1), self.key)

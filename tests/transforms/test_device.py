@@ -110,7 +110,7 @@ def reasoning_env(**options):
 def test_rows_reason_and_answer_for_16_steps_without_the_host():
     lm, env = reasoning_env()
     model = LanguageModel(lm.to("meta"))
-    reader = Reader(Games(Chess().to(model.device), 3), env.format.reader.lexicon, opener="<a>", reasoning=90)
+    reader = Reader(Games(Chess().to(model.device), 3), env.format.renderer, env.format.vocabulary)
     decoder = Decoder(model, 3, compact=False)
     sampler = Sampler(decoder, Sampling(model, reader.lexicon, 1.0, legal_only=True), reader, reader.length)
     decoder.edit(Edits.of(3, {row: (0, [5, 6, 7 + row]) for row in range(3)}))

@@ -8,6 +8,7 @@ from llmenv.prompting.formats.base import Format
 from llmenv.prompting.formats.grid import GridFormat
 from llmenv.prompting.formats.template import TemplateFormat
 from llmenv.prompting.formats.transcript import TranscriptFormat
+from llmenv.prompting.reader import Reader
 from llmenv.prompting.renderer import Renderer
 from llmenv.prompting.vocabulary import Tokenizer, vocabulary
 
@@ -23,9 +24,7 @@ def make_format(
     stop_tokens: Sequence[int] | None = None,
 ) -> Format:
     """The format for a style or its name. `max_tokens` limits a move; by default any spelling fits."""
-    renderer = Renderer(games.game, style)
-    style = renderer.style
-    kind = (
-        TemplateFormat if isinstance(style, Template) else GridFormat if isinstance(style, Grid) else TranscriptFormat
-    )
-    return kind(games, renderer, vocabulary(tokenizer, stop_tokens), max_tokens)
+    reader = Reader(games, Renderer(games.game, style), vocabulary(tokenizer, stop_tokens), max_tokens)
+    if isinstance(reader.renderer.style, Template):
+        return TemplateFormat(reader)
+    return GridFormat(reader) if isinstance(reader.renderer.style, Grid) else TranscriptFormat(reader)

@@ -6,55 +6,29 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from llmenv.games.games import Games
 from llmenv.games.rows import Rows
 from llmenv.games.stateful import Stateful
-from llmenv.prompting.lexicon import lexicon
 from llmenv.prompting.reader import Reader
-from llmenv.prompting.renderer import Renderer
-from llmenv.prompting.vocabulary import Vocabulary
 
 
 class Format(Stateful, ABC):
-    """Writes prompts as tokens [R, width] and their count [R], and supplies the reader for the replies.
-
-    Args:
-        thought: The mark with which prompts open the model's reasoning, if they do.
-    """
+    """Writes prompts as tokens [R, width] and their count [R], for the games and the style of a `reader`."""
 
     width: int
     """The most tokens in one edit."""
     longest_opening: int
     """The most tokens in the first prompt of a game."""
+    chunk: int
+    """The tokens in the usual edit after a move. Only formats on the device have it."""
     grows = False
     """Whether a move extends the context, instead of starting a fresh one."""
     on_host = False
 
-    def __init__(
-        self, games: Games, renderer: Renderer, vocabulary: Vocabulary, max_tokens: int | None, thought: str = ""
-    ) -> None:
-        self.games = games
-        self.renderer = renderer
-        self.vocabulary = vocabulary
-        self.reader = Reader(
-            games,
-            lexicon(vocabulary, renderer.notation, renderer.lead, renderer.closer),
-            opener=renderer.opener if renderer.reasoning else "",
-            reasoning=renderer.reasoning,
-            thought=thought,
-            force_answer=renderer.force_answer,
-            max_tokens=max_tokens,
-        )
-
-    @property
-    def room(self) -> int:
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        self.games, self.renderer, self.vocabulary = reader.games, reader.renderer, reader.lexicon.vocabulary
+        self.room = reader.limit
         """The tokens that must be free after a prompt for the game to go on."""
-        return self.reader.limit
-
-    @property
-    def chunk(self) -> int:
-        """The tokens in the usual edit after a move."""
-        return self.longest_opening
 
     @abstractmethod
     def opening(self, rows: Rows) -> tuple[Tensor, Tensor]:

@@ -8,17 +8,16 @@ from llmenv.games.games import Games
 from llmenv.games.rows import Rows
 from llmenv.games.styles import Grid
 from llmenv.prompting.formats.base import Format, squeeze
-from llmenv.prompting.renderer import Renderer
-from llmenv.prompting.vocabulary import Vocabulary, padded
+from llmenv.prompting.reader import Reader
+from llmenv.prompting.vocabulary import padded
 
 
 class GridFormat(Format):
-    def __init__(self, games: Games, renderer: Renderer, vocabulary: Vocabulary, max_tokens: int | None) -> None:
-        super().__init__(games, renderer, vocabulary, max_tokens)
-        self.cells = renderer.cells
-        style = renderer.style
+    def __init__(self, reader: Reader) -> None:
+        super().__init__(reader)
+        games, vocabulary, style, device = self.games, self.vocabulary, self.renderer.style, self.games.device
         assert isinstance(style, Grid)
-        device = games.device
+        self.cells = self.renderer.cells
         self._symbols = padded(vocabulary.encode(style.symbols)).to(device)
         self._head = torch.tensor([vocabulary.bos], dtype=torch.int32).to(device)
         self._cue = padded(vocabulary.encode([style.cue])).to(device)
@@ -27,11 +26,7 @@ class GridFormat(Format):
         # A listing is far shorter than its width. The initial position's is about the longest.
         initial = Games(games.game.to("cpu"), 1)
         symbols = (style.symbols[cell] for cell in self.cells(initial, initial.rows(initial.live))[0].tolist())
-        self._chunk = min(self.width, sum(map(len, vocabulary.encode([*symbols, style.cue]))) + len(vocabulary.bos) + 2)
-
-    @property
-    def chunk(self) -> int:
-        return self._chunk
+        self.chunk = min(self.width, sum(map(len, vocabulary.encode([*symbols, style.cue]))) + len(vocabulary.bos) + 2)
 
     def opening(self, rows: Rows) -> tuple[Tensor, Tensor]:
         cells = embedding(self.cells(self.games, rows), self._symbols).flatten(1)

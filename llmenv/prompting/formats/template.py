@@ -13,9 +13,8 @@ from llmenv.games.rows import Rows
 from llmenv.games.styles import Template
 from llmenv.prompting.chat import ChatTemplate, Conversation, Message
 from llmenv.prompting.formats.base import Format, pack
-from llmenv.prompting.renderer import Renderer
+from llmenv.prompting.reader import Reader
 from llmenv.prompting.turn import Turn
-from llmenv.prompting.vocabulary import Vocabulary
 
 _ROOM = {"position": 128, "board": 256, "side": 8, "legal_moves": 1024, "history": 2048, "last_move": 16}
 """Tokens set aside for each field. A game whose prompt outgrows them is truncated."""
@@ -30,11 +29,12 @@ class TemplateFormat(Format):
     on_host = True
     state_fields = ("turn", "prompts")
 
-    def __init__(self, games: Games, renderer: Renderer, vocabulary: Vocabulary, max_tokens: int | None) -> None:
-        style = renderer.style
+    def __init__(self, reader: Reader) -> None:
+        super().__init__(reader)
+        games, renderer, style = self.games, self.renderer, self.renderer.style
         assert isinstance(style, Template)
-        self.template = ChatTemplate(vocabulary, style) if style.chat else None
-        super().__init__(games, renderer, vocabulary, max_tokens, self.template.thought if self.template else "")
+        self.template = ChatTemplate(self.vocabulary, style) if style.chat else None
+        reader.thought = self.template.thought if self.template else ""
         self.turn = Turn(renderer, len(games), opened=not style.reasoning)
         self.prompts: list[list[int]] = [[] for _ in range(len(games))]
         """The tokens of each row's last prompt."""

@@ -5,13 +5,12 @@ from torch import Tensor
 from torch.nn.functional import embedding, pad
 
 from llmenv.common.errors import InputError
-from llmenv.games.games import Games
 from llmenv.games.history import MARKS
 from llmenv.games.rows import Rows
 from llmenv.games.styles import Transcript
 from llmenv.prompting.formats.base import Format, lengths, squeeze
-from llmenv.prompting.renderer import Renderer
-from llmenv.prompting.vocabulary import Vocabulary, padded
+from llmenv.prompting.reader import Reader
+from llmenv.prompting.vocabulary import padded
 
 MAX_PLY = 50_000
 
@@ -23,10 +22,10 @@ class UnspellableStart(InputError):
 class TranscriptFormat(Format):
     grows = True
 
-    def __init__(self, games: Games, renderer: Renderer, vocabulary: Vocabulary, max_tokens: int | None) -> None:
-        super().__init__(games, renderer, vocabulary, max_tokens)
-        assert isinstance(renderer.style, Transcript)
-        self.style = renderer.style
+    def __init__(self, reader: Reader) -> None:
+        super().__init__(reader)
+        assert isinstance(self.renderer.style, Transcript)
+        self.style, games = self.renderer.style, self.games
         words = self.reader.lexicon
         marks = torch.arange(MARKS).clamp(max=len(words.marks) - 1)
         self._host_spellings = words.spellings.flatten(0, 1)
@@ -39,15 +38,6 @@ class TranscriptFormat(Format):
         self._refills = False
         self._columns = 0
         self.use_starts()
-
-    @property
-    def room(self) -> int:
-        # A truncated game's last observation must fit too: its value is needed.
-        return self.reader.limit + self._longest_reply
-
-    @property
-    def chunk(self) -> int:
-        return (self._longest_reply + 1) // 2
 
     def use_starts(self) -> None:
         starts = self.games.starts
@@ -81,9 +71,11 @@ class TranscriptFormat(Format):
         self._openings = self.games.pool_table(packed.masked_fill(torch.arange(self._columns) >= count[:, None], -1))
         move, number = self._host_spellings.shape[1], self._host_before.shape[1]
         two_numbers = int((lengths(self._host_before[1:]) + lengths(self._host_before[:-1])).max())
-        self._longest_reply = 2 * move + two_numbers
+        reply = 2 * move + two_numbers
+        self.room = self.reader.limit + reply  # A truncated game's last observation must fit too: its value is needed.
+        self.chunk = (reply + 1) // 2
         self.longest_opening = longest + move + number
-        self.width = max(self._columns + move + number, self._longest_reply)
+        self.width = max(self._columns + move + number, reply)
         self._refills = not self.games.compact
 
     def opening(self, rows: Rows) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,6 @@ from llmenv.games.stateful import Stateful
 from llmenv.policies.lm.player import StaticPlayer
 from llmenv.policies.lm.policy import ModelPolicy
 from llmenv.policies.lm.sampler import Draw
-from llmenv.policies.lm.sampling import constraints
 from llmenv.policies.lm.static import StaticDecoder
 from llmenv.prompting.formats.base import lengths
 from llmenv.prompting.lexicon import Lexicon
@@ -86,7 +85,7 @@ class GraphRollout(Rollout):
         return self.replay
 
     def _token_step(self, width: int, restart: bool) -> Step:
-        draw = self.sampler.step(self.playing, constraints(self.observation), width)
+        draw = self.sampler.step(self.playing, self.observation.get("mask", None), width)
         outcome, packed, split = self._step_env(draw, draw.valid, draw.valid, restart)
         self.decoder.edit(packed[:, 1].long(), packed[:, 2].long(), packed[:, 3:split], packed[:, 2] > 0)
         self.playing = self.playing if restart else self.playing & ~outcome["done"]

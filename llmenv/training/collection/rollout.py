@@ -10,7 +10,6 @@ from llmenv.games.history import MARKS
 from llmenv.policies.lm.contexts import Edits, pack_edits
 from llmenv.policies.lm.policy import ModelPolicy
 from llmenv.policies.lm.sampler import Draw, only_choice
-from llmenv.policies.lm.sampling import constraints
 from llmenv.training.collection.recording import Outcome, Recording, carry, running_sum
 from llmenv.training.collection.trajectory import Trajectory
 from llmenv.transforms.env import TokenEnv
@@ -93,13 +92,14 @@ class Rollout:
         with self.policy.model.autocast():  # Around the loop, so that weights are cast once.
             # Where each row has a token in each step, the host knows without a look at the device when all are done.
             while left.any() if self._by_reply else recording.steps.max() != length and decoder.waiting.any():
+                mask = self.observation.get("mask", None)
                 if self._by_reply:
                     # A game can be over before its first token. That one reports it.
-                    draws = sampler.write(torch.where(games.live, left, left.sign()), constraints(self.observation))
+                    draws = sampler.write(torch.where(games.live, left, left.sign()), mask)
                     written = torch.stack([draw.valid for draw in draws]).sum(0)
                     stepping = (written > 0) & (sampler.reader.ended | ~games.live)
                 else:
-                    draws = [sampler.step(left > 0, constraints(self.observation))]
+                    draws = [sampler.step(left > 0, mask)]
                     written, stepping = draws[0].valid.long(), draws[0].valid
                 outcome, packed, split = self._step_env(draws[-1], written, stepping, restart=length is not None)
                 left = (left - written) * (length is not None or ~outcome["done"])

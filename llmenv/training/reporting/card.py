@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from llmenv.common.credentials import is_secret
 from llmenv.common.options import without_secrets
 from llmenv.games.starts import Starts
 from llmenv.policies.lm.player import ModelPlayer
@@ -90,7 +89,7 @@ def model_card(config: TrainConfig, player: ModelPlayer, result: TrainResult) ->
         recipe="\n".join(
             f"{key} = {json.dumps(value if key.startswith('prompt.') else _public(value))}"
             for key, value in changed.items()
-            if value is not None and not (key.startswith("prompt.chat_options.") and is_secret(key, str(value)))
+            if value is not None
         ),
     )
 

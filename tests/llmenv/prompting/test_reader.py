@@ -112,6 +112,7 @@ def test_any_split_into_tokens_is_read_as_its_text_is(family, answer, reasoning,
     games = Games(Chess(), rows, Starts.of(Chess(), [FEN]))
     format = make_format(games, tokenizer, style, max_tokens=40)
     reader, vocabulary = format.reader, format.vocabulary
+    reader.clear(games.live)
     reader.legal.update(games.live)
     ids = {vocabulary.shown(token): token for token in range(vocabulary.size) if token not in vocabulary.stops}
     texts = [random_reply(rng, style.opener, style.closer, reasoning) for _ in range(rows)]
