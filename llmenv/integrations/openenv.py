@@ -53,13 +53,13 @@ class TextEnvironment(Environment):
         if others:
             raise InputError(f"a reset has no option {min(others)!r}")
         messages, info = await self._game.reset(seed)
-        self._state = State(episode_id=episode_id or str(uuid4()))
+        self._state = State(episode_id=_encodable(str(episode_id or uuid4())))
         return TextObservation(messages=messages, info=info)
 
     async def step_async(self, action: TextAction, timeout_s: float | None = None, **_: Any) -> TextObservation:
         if len(action.text) > MAX_CHARACTERS:
             raise InputError(f"a reply has at most {MAX_CHARACTERS:,} characters, not {len(action.text):,}")
-        messages, reward, terminated, truncated, info = await self._game.step(action.text)
+        messages, reward, terminated, truncated, info = await self._game.step(_encodable(action.text))
         self._state.step_count += 1
         ends = {"done": terminated or truncated, "terminated": terminated, "truncated": truncated}
         return TextObservation(messages=messages, info=info, reward=reward, **ends)
@@ -75,6 +75,11 @@ class TextEnvironment(Environment):
 
     def close(self) -> None:
         self._game.close()
+
+
+def _encodable(text: str) -> str:
+    """JSON can bring a lone surrogate, as from a reply cut within an emoji. UTF-8 cannot send it back."""
+    return text.encode(errors="replace").decode()
 
 
 class RefuseWebPages:

@@ -70,6 +70,18 @@ def test_an_overlong_reply_is_refused_and_the_game_goes_on(url):
     assert not asyncio.run(play()).observation["info"]["illegal"]
 
 
+def test_a_lone_surrogate_does_not_break_a_game(url):
+    async def play():
+        async with GenericEnvClient(base_url=url) as client:
+            await client.reset(seed=0, episode_id="\udc00")
+            replies = ["\ud83d <answer>e4</answer>", "<answer>\ud83d</answer>", "😀 <answer>Nf3</answer>"]
+            steps = [(await client.step({"text": text})).observation for text in replies]
+            assert [step["info"]["illegal"] for step in steps] == [False, True, False]
+            assert "😀" in str(steps[-1]["messages"]) and (await client.state())["step_count"] == 3
+
+    asyncio.run(play())
+
+
 def test_a_reset_without_a_seed_starts_a_new_game(url):
     async def play(move):
         async with GenericEnvClient(base_url=url) as client:
