@@ -54,6 +54,8 @@ class Answer(NamedTuple):
         if self.error:
             return {"number": self.number, "fen": self.position, "answer": None, "error": self.error}
         verdict = {"accepted": self.move is not None, "move": self.move, "reason": self.reason, "forced": self.forced}
+        if self.unanswered:  # Where `llmenv check` looks for the cause.
+            verdict["error"] = self.unanswered
         return {"number": self.number, "fen": self.position, "answer": self.answer, "reply": self.reply, **verdict}
 
 

@@ -74,6 +74,14 @@ def test_with_88_of_100_replies_cut_off_12_percent_are_legal_here_and_to_check()
     assert all("First tries cut off by the token limit: 88" in text for text in shown(result))
 
 
+def test_check_finds_why_a_saved_reply_has_no_answer():
+    replies = [CUT_OFF, REFUSAL, CUT_OFF, (500, {}), tagged]
+    in_turn(replies, positions=[chess.STARTING_FEN] * 5, attempts=1, save_answers="saved.jsonl")
+    found = llmenv.check("saved.jsonl").to_dict()
+    assert [found[name] for name in ("total", "cut_off", "refused", "failed_requests")] == [4, 2, 1, 1]
+    assert "cut off" in found["rows"][0]["explanation"]
+
+
 def test_retries_that_are_cut_off_or_refused_are_counted():
     replies = [REFUSAL, ILLEGAL, CUT_OFF, CUT_OFF, tagged, REFUSAL]
     result = in_turn(replies, positions=[chess.STARTING_FEN] * 2, attempts=3)
