@@ -65,7 +65,7 @@ class Trainer:
                 metrics = self.iterate(share)
             progress.iterations += 1
             progress.scores.pop("ppo", None)
-            self._log("ppo", progress.iterations, metrics, share)
+            self._log("ppo", progress.iterations, metrics, progress.of_ppo(config))
             if config.evaluation.every and progress.iterations % config.evaluation.every == 0:
                 with progress.timed(self.world):
                     self._evaluate("ppo")
@@ -135,7 +135,7 @@ class Trainer:
                 with progress.timed(self.world):
                     metrics = self.warmup.update(progress.warmup_steps, lr)
                 progress.warmup_steps += 1
-                self._log("warmup", progress.warmup_steps, metrics | {"lr": lr}, share)
+                self._log("warmup", progress.warmup_steps, metrics | {"lr": lr}, progress.of_warmup(self.config))
                 self._pause(progress.warmup_steps)
             self.warmup.finish()
         self.learner.sync_weights()

@@ -264,3 +264,10 @@ def test_the_model_card_has_the_measures_and_a_snippet_that_plays_a_legal_move(f
     assert tomllib.loads(card.text.split("````")[1].removeprefix("toml"))["warmup"]["steps"] == 80
     exec(card.text.split("```python")[1].split("```")[0], names)
     assert chess.Board().parse_san(names["move"].rpartition(":")[2].removeprefix("P"))
+
+
+def test_a_line_of_progress_counts_its_own_step(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("llmenv.training.reporting.monitor._PAUSE", 0)
+    train(tmp_path, settings={"iterations": 2, "warmup.steps": 1})
+    err = capsys.readouterr().err
+    assert all(place in err for place in ("warmup 1 (100%)", "ppo 1 (50%)", "ppo 2 (100%)"))
