@@ -32,6 +32,7 @@ from llmenv.training.storage.upgrade import upgrade
 from llmenv.training.world import World
 
 RESULTS, RESULTS_VERSION = "results.json", 1
+_OF_ATTEMPTS = ("legal_rate", "reward", "forced", "variety", "choices")
 
 
 @dataclass
@@ -90,6 +91,8 @@ class Trainer:
         losses = self.ppo.update(trajectory, lr, derive(self.seed, Purpose.SHUFFLE, iteration))
 
         metrics = summarise(trajectory, self.collector.env.format.reader.lexicon.word_of_move, self.world) | losses
+        if not self.world.sum([float((trajectory.moved | trajectory.illegal).sum())])[0]:  # No attempt ended.
+            metrics = {name: value for name, value in metrics.items() if name.partition("/")[0] not in _OF_ATTEMPTS}
         metrics["opponents"] = self.opponents.active
         self.opponents.record(metrics["episodes"], metrics["wins"], metrics["losses"])
         return metrics | {"lr": lr, "tokens_per_second": metrics["tokens"] / (time.perf_counter() - start)}

@@ -26,6 +26,7 @@ _LINES = {
     "ppo": "legal {legal_rate:.0%}  reward {reward:+.2f}  variety {variety:.1f} bits  {tokens_per_second:.0f} tokens/s",
     "evaluation": "legal {legal_rate:.0%} on unseen positions, with {variety:.1f} distinct moves in each",
 }
+_NO_ATTEMPT = "no attempt ended  {tokens_per_second:.0f} tokens/s"
 _RECENT = 10  # Iterations whose games a line of progress counts.
 _PAUSE = 10.0  # Seconds between lines of progress.
 
@@ -90,7 +91,7 @@ class Monitor:
         return [json.loads(line) for line in kept]
 
     def _describe(self, metrics: Metrics) -> str:
-        text = _LINES[metrics["phase"]].format(**metrics)
+        text = (_NO_ATTEMPT if _lacks_rates(metrics) else _LINES[metrics["phase"]]).format(**metrics)
         if metrics["phase"] != "ppo":
             return _RESULTS.format(**metrics) + text if "draws" in metrics else text
         recent = [line for line in self.history[-_RECENT:] if line.get("episodes")]
@@ -109,7 +110,12 @@ class Monitor:
     def plot(self) -> None:
         if self.main:
             with uninterrupted():
-                plot_curves(self.history, self.folder.path / "curves.png")
+                plot_curves([line for line in self.history if not _lacks_rates(line)], self.folder.path / "curves.png")
 
     def close(self) -> None:
         self._logger.close()
+
+
+def _lacks_rates(metrics: Metrics) -> bool:
+    """Whether no attempt ended in an iteration, as when the replies are longer than `ppo.steps`."""
+    return metrics["phase"] == "ppo" and "legal_rate" not in metrics

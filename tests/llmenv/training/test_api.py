@@ -271,3 +271,12 @@ def test_a_line_of_progress_counts_its_own_step(tmp_path, monkeypatch, capsys):
     train(tmp_path, settings={"iterations": 2, "warmup.steps": 1})
     err = capsys.readouterr().err
     assert all(place in err for place in ("warmup 1 (100%)", "ppo 1 (50%)", "ppo 2 (100%)"))
+
+
+def test_an_iteration_in_which_no_attempt_ends_reports_no_rates(tmp_path, monkeypatch, capsys):
+    """A reply takes three tokens, and an iteration one."""
+    monkeypatch.setattr("llmenv.training.reporting.monitor._PAUSE", 0)
+    found = lines(train(tmp_path, settings=WINDOWS | {"ppo.steps": 1, "iterations": 4, "logger": "csv"}))
+    assert [line.get("legal_rate") for line in found] == [None, None, 1, None]
+    assert not [name for name in found[0] if name.startswith(("reward", "variety"))]
+    assert capsys.readouterr().err.count("no attempt ended") == 3 and (tmp_path / "curves.png").exists()
