@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _ADJUSTABLE = {"minutes", "iterations", "checkpoint_every", "logger", "device", "ppo.lr", "warmup.lr"}
 _ADJUSTABLE |= {"optimizer.tokens_per_pass", "reward.engine_player", "reward.engines"}
 _MEMORY = "ppo.envs, optimizer.tokens_per_pass or positions.count"
-_RECIPE, _GIVEN = "recipe.json", "given_in_python"
+_RECIPE, _GIVEN, _FINGERPRINTS = "recipe.json", "given_in_python", "fingerprints"
 
 
 def train(
@@ -76,6 +76,7 @@ def train(
     with memory_advice(_MEMORY), folder as cleanup:
         world = cleanup.enter_context(closing(World(config.device)))
         check_logger(config.logger)
+        fingerprints = _fingerprints(config, folder)
         trainer, remarks = build_trainer(config, world, extensions, cleanup)
         world.barrier()  # Until every rank has seen that the folder is unused.
         if world.main:
@@ -84,7 +85,7 @@ def train(
         if (checkpoint := read_checkpoint(folder, world)) is not None:
             trainer.load_state_dict(*checkpoint)
         if world.main:
-            folder.write({_RECIPE: config.model_dump() | {_GIVEN: given}})
+            folder.write({_RECIPE: config.model_dump() | {_GIVEN: given, _FINGERPRINTS: fingerprints}})
         folder.resume_hint = resume_hint("train", folder.path, needing_consent(_in_use(config)), in_python=bool(given))
         monitor = Monitor(folder, config.logger, trainer.progress.metric_lines, callback, world.main)
         cleanup.callback(monitor.close)
@@ -114,7 +115,8 @@ def _resumed(folder: RunFolder, overrides: Mapping[str, Any], given: list[str]) 
     from llmenv.runs.resuming import check_consent, redacted, same_setting
 
     path = folder.path
-    stored, overrides = redacted(flatten(folder.stored)), redacted(flatten(overrides))
+    stored = redacted(flatten({key: value for key, value in folder.stored.items() if key != _FINGERPRINTS}))
+    overrides = redacted(flatten(overrides))
     stored |= {
         key: value for key, value in overrides.items() if key in stored and same_setting(key, value, stored[key])
     }
@@ -129,6 +131,23 @@ def _resumed(folder: RunFolder, overrides: Mapping[str, Any], given: list[str]) 
             raise InputError(f"{key} is {before.get(key)!r} in {path}, and cannot change on resuming")
     check_consent("train", path, _in_use(new), overrides)
     return new
+
+
+def _fingerprints(config: TrainConfig, folder: RunFolder) -> dict[str, str]:
+    """Those of the inputs that a checkpoint does not hold. Refuses any that differs from a stored one."""
+    from llmenv.runs.fingerprints import model_files, of_files
+
+    files = {"positions.file": config.positions.file, "warmup.file": config.warmup.file if config.warmup.steps else ""}
+    found = {key: of_files([Path(file)]) for key, file in files.items() if os.path.isfile(file)}  # noqa: PTH113
+    if (config.model.lora or not config.model.train_embeddings) and (base := model_files(config.model.name or None)):
+        found["model.name"] = of_files(base)
+    if not isinstance(before := folder.stored.get(_FINGERPRINTS, {}), dict):  # Version 1 stored none.
+        raise InputError(f"{folder.path / _RECIPE} is damaged: {_FINGERPRINTS} is not an object")
+    for key, digest in found.items():
+        if before.get(key, digest) != digest:
+            what = f"{key} ({files.get(key, config.model.name)})"
+            raise InputError(f"{what} has changed since {folder.path} was started: put it back, or start a new run")
+    return found
 
 
 def _in_use(config: TrainConfig) -> dict[str, Any]:

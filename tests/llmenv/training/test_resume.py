@@ -212,3 +212,27 @@ def test_a_run_that_was_given_a_reward_function_resumes_with_it_among_the_reward
         llmenv.train(resume=folder)
     more = {"iterations": recipe["iterations"] + 1}
     assert llmenv.train(resume=folder, settings=more, rewards={"function": lambda _: 2}).metrics[-2]["reward/function"]
+
+
+@pytest.mark.parametrize("key", ["positions.file", "warmup.file"])
+def test_a_changed_data_file_is_refused_until_it_is_put_back(tmp_path, key):
+    file, games = tmp_path / "games.pgn", "1. e4 e5 2. Nf3 Nc6 *\n\n1. d4 d5 2. c4 e6 *\n"
+    file.write_text(games)
+    folder = llmenv.train("moves", out=tmp_path / "run", settings=SMALL | {key: file, "iterations": 1}).folder
+    recipe = (folder / "recipe.json").read_text()
+    file.write_text(games[: games.index("1. d4")])
+    with pytest.raises(llmenv.InputError, match=f"{key} .*games.pgn.* has changed"):
+        llmenv.train(resume=folder, settings={"iterations": 2})
+    assert (folder / "recipe.json").read_text() == recipe
+    file.write_text(games)
+    assert llmenv.train(resume=folder, settings={"iterations": 2}).metrics[-1]["iteration"] == 2
+
+
+def test_an_older_run_gets_fingerprints_on_resuming_and_then_refuses_another_base_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = shutil.copytree(Path(__file__).with_name("stored") / "version-1-lora", tmp_path / "run")
+    llmenv.train(resume=folder)
+    weights = folder / "base" / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + b"\0\0\0\1")
+    with pytest.raises(llmenv.InputError, match=r"model\.name .* has changed"):
+        llmenv.train(resume=folder)
