@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from llmenv.common.errors import InputError
 from llmenv.common.options import refuse_secrets, without_secrets
-from llmenv.games.fields import check_fields, escape
+from llmenv.games.fields import check_fields, escape, unescape
 
 if TYPE_CHECKING:  # The command line's help needs this module, and cannot wait for torch.
     from torch import Tensor
@@ -76,8 +76,8 @@ class Template:
 
     Args:
         text: The prompt. `{position}`, `{board}`, `{side}`, `{legal_moves}`, `{history}` and `{last_move}`
-            are filled in, and other braces stay as they are. A misspelt field is refused, unless its braces are
-            doubled to mark it as text.
+            are filled in, and any other name in braces is refused, unless they are doubled to mark it as text.
+            JSON and the arguments of LaTeX commands stay as they are.
         answer: How the move is given, as in `I choose {move}!`. With nothing after `{move}`, the move
             ends at white space.
         notation: The name of one of the game's notations. The default is its first.
@@ -107,7 +107,7 @@ class Template:
 
     def __post_init__(self) -> None:
         for name in _TEXTS:
-            check_fields(getattr(self, name))
+            check_fields(getattr(self, name), feedback=name == "feedback")
         refuse_secrets(self.chat_options)
         if self.answer.count("{move}") != 1:
             raise InputError(f"the answer pattern {self.answer!r} must hold {{move}} exactly once")
@@ -126,15 +126,14 @@ class Template:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
-        """The inverse of `to_dict`. A misspelt field stays the text that the model was trained on. Secrets go."""
-        texts = {name: escape(stored[name]) for name in _TEXTS if name in stored}
+        """The inverse of `to_dict`. An unknown field stays the text that the model was trained on. Secrets go."""
+        texts = {name: escape(stored[name], feedback=name == "feedback") for name in _TEXTS if name in stored}
         return cls(**{**stored, **texts, "chat_options": without_secrets(stored.get("chat_options", {}))})
 
     def to_dict(self) -> dict[str, Any]:
-        """The arguments that make it again, without the keyword-only ones that are unused."""
-        return {
-            name: value for name, value in asdict(self).items() if value or name not in (*_CHAT_FIELDS, "force_answer")
-        }
+        """Its arguments, without the keyword-only ones that are unused, and with braces as the model sees them."""
+        values = asdict(self) | {name: unescape(getattr(self, name)) for name in _TEXTS}
+        return {name: value for name, value in values.items() if value or name not in (*_CHAT_FIELDS, "force_answer")}
 
     @property
     def opener(self) -> str:

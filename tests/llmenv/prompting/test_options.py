@@ -1,4 +1,5 @@
 import json
+import re
 
 import chess
 import pytest
@@ -41,9 +42,29 @@ def test_a_misspelt_field_is_refused(option, wrong, right):
         PromptOptions.of({option: f"Look at {{{wrong}}}"}).style(Chess(), "dialogue")
 
 
+@pytest.mark.parametrize("name", ["player", "turn", "moves", "legal", "side_to_move", "move_history", " x ", "reason"])
+@pytest.mark.parametrize("option", ["template", "system", "follow_up"])
+def test_an_unknown_field_is_refused_with_the_known_ones(option, name):
+    with pytest.raises(llmenv.InputError, match=f"unknown field {{{name}}}.*{{last_move}}.*write {{{{{name}}}}}"):
+        PromptOptions.of({option: f'{{position}} {{"a": {{{name}}}}}'}).style(Chess(), "dialogue")
+
+
 def test_other_braces_stay_text():
-    text = r'{"move": "e4"} {"a": {"b": 1}} \boxed{move} \text{Board} {move} {best_move} {reasoning} {{x}} {}'
-    assert first_prompt(llmenv.Template(text + "{side} {{postion}}")) == text + "white {postion}"
+    text = r'{"move": "e4"} {"a": {"b": 1}} \boxed{move} \boxed{{e4}} \boxed{\text{Board}} \frac{a}{b} {} {1} {e4, d4}'
+    assert first_prompt(llmenv.Template(text + "{side} {{postion}} {{turn}}")) == text + "white {postion} {turn}"
+    assert "{MOVE}" in first_prompt(PromptOptions.of({"answer": "{{move}}"}).style(Chess(), "chat"))
+
+
+def test_a_stored_text_is_sent_as_it_was_whatever_its_braces():
+    text = '{turn} {{turn}} {{{postion}}} {"a": {move}} {reason} {{reason}} '
+    stored = {"text": text + "{position}", "chat": True, "feedback": "{reason} {turn}"}
+    style = llmenv.Template.from_dict(stored)
+    assert first_prompt(style) == text + chess.STARTING_FEN and style.feedback == "{reason} {{turn}}"
+    assert stored.items() <= style.to_dict().items() and llmenv.Template.from_dict(style.to_dict()) == style
+    options = upgrade_prompt({"format": "dialogue", "template": stored["text"], "feedback": stored["feedback"]})
+    env = llmenv.TextEnv(format=PromptOptions.of(options).style(Chess()))
+    assert env.reset()[0][-1]["content"] == text + chess.STARTING_FEN
+    assert re.fullmatch(r"No white king[^{}]* \{turn\}", env.step("<answer>Ke2</answer>")[0][-1]["content"])
 
 
 def test_stored_prompts_keep_their_misspellings_and_their_notation():
