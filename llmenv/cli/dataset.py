@@ -18,7 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--positions", metavar="FILE", help="where its games start (default: after up to eight random plies)")
     add("--device", metavar="D", help="where local models run (default: cpu)")
     add("--seed", type=int, metavar="N", help="default: 0")
-    add_prompt_options(parser)
+    add = add_prompt_options(parser)
+    add("--max-cost", type=float, metavar="X", help="stop once endpoints with prices have cost this much")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -27,4 +28,6 @@ def run(args: argparse.Namespace) -> None:
     written = write_dataset(**read_options(args))
     left_out = f"{written.repeated:,} repeated and {written.held_out:,} held-out positions left out"
     lines = [f"Wrote {written.rows:,} rows to {args.out}; {left_out}.", *written.skips.summary().splitlines()]
+    if written.stopped:
+        lines.append(f"Stopped early, as {written.stopped}.")
     print(*map(printable, lines), sep="\n", file=sys.stderr)

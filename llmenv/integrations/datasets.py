@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
@@ -11,18 +12,22 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
+from filelock import FileLock, Timeout
 from torch import Tensor
 
 from llmenv.catalog import find_game
 from llmenv.common.errors import InputError, RunError
 from llmenv.common.files.skips import Skips
-from llmenv.common.files.writing import naming
+from llmenv.common.files.writing import replacing, write_errors
+from llmenv.common.quoting import quote
+from llmenv.evaluation.evaluating import check_prices
 from llmenv.evaluation.outputs import check_outputs
+from llmenv.evaluation.settings import Settings
 from llmenv.games import noise
 from llmenv.games.game import NO_MOVE, Game
 from llmenv.games.games import Games
 from llmenv.games.match import play_out
-from llmenv.games.player import BasePlayer
+from llmenv.games.player import BasePlayer, Reply
 from llmenv.games.record import Record
 from llmenv.games.starts import MAX_GAME_POSITIONS, Starts
 from llmenv.integrations.rows import completion, prompt_rows
@@ -30,7 +35,7 @@ from llmenv.players import game_of, open_player
 from llmenv.prompting.options import PromptOptions, refuse_force_answer
 from llmenv.prompting.renderer import Renderer
 from llmenv.runs.folder import say
-from llmenv.runs.journal import Account, Journal
+from llmenv.runs.journal import Account, BudgetSpent, Journal
 from llmenv.runs.resuming import without_connection
 from llmenv.training.collection.positions import derive, is_held_out
 
@@ -39,6 +44,8 @@ JOURNAL_VERSION = 1
 _FROM_A_PLAYER = 10_000
 _MOVES = 100  # In a teacher's game.
 _RECORDS = 256  # Of a file, at once.
+_PATIENCE = (40, 200)  # Replies in a row without a legal move: before an endpoint's first one, and after it.
+_PRICES = re.compile(r",\s*(?:in|out)put_price=[^,\"]*")
 
 Examples = Iterator[tuple[Starts, Tensor]]
 """Batches of positions, each with [N] the move to learn."""
@@ -51,6 +58,8 @@ class Written:
     repeated: int = 0
     held_out: int = 0
     skips: Skips = field(default_factory=Skips)
+    stopped: str | None = None
+    """Why there are fewer rows than were asked for, if the cost was the cause."""
 
 
 def write_dataset(
@@ -63,12 +72,13 @@ def write_dataset(
     positions: str | None = None,
     device: str = "cpu",
     seed: int = 0,
+    max_cost: float | None = None,
     **prompt: Any,
 ) -> Written:
     """Write a row for each new position of a file of games or puzzles, or of a player's games against `opponent`.
 
-    `out` is replaced only by a whole data set. Until then an endpoint's replies are kept in a journal beside it, so
-    that the same call goes on without paying for them again.
+    `out` is replaced only at the end: by all rows, or by those that `max_cost` paid for. An endpoint's replies stay in
+    a journal beside it, so that no later call pays for them again, whatever its `limit`.
     """
     if Path(out).suffix not in (".jsonl", ".parquet"):
         raise InputError(f"a data set is a .jsonl or a .parquet file, not {out}")
@@ -80,8 +90,10 @@ def write_dataset(
     renderer = Renderer(rules, PromptOptions.of(prompt).style(rules))
     refuse_force_answer(renderer.style)
     written = Written()
-    with ExitStack() as stack:
+    budget = Settings.of({"max_cost": max_cost})
+    with _locked(out), ExitStack() as stack:
         if is_file:
+            check_prices([], budget)
             examples = _from_file(rules.without_claims(), Path(source), written.skips)
         else:
             limit = limit or _FROM_A_PLAYER
@@ -89,31 +101,91 @@ def write_dataset(
                 stack.enter_context(open_player(each, rules, device=device, legal_only="://" not in each))
                 for each in (source, opponent)
             )
-            size = min(max(limit, 4096), MAX_GAME_POSITIONS)
+            check_prices([teacher, other], budget)
+            seats = {"teacher": (source, teacher), "opponent": (opponent, other)}
+            paid = "://" in source or "://" in opponent
+            # The journal serves a run with another limit only if its games have the same starts.
+            size = MAX_GAME_POSITIONS if paid else min(max(limit, 4096), MAX_GAME_POSITIONS)
             pool = Starts.from_file(rules, positions, count=size, seed=seed, skips=written.skips) if positions else None
-            for seat, name, player in (("teacher", source, teacher), ("opponent", opponent, other)):
-                if "://" in name:
-                    stack.enter_context(_journalled(player, name, seat, out))
-            examples = _from_games(rules, teacher, other, pool, min(teacher.batch, -(-limit // 32)), seed)
-        _write(Path(out), _new_rows(source, examples, renderer, limit, written, endless=not is_file))
+            if paid:
+                stack.enter_context(_journalled(seats, seed, out, max_cost))
+            rows = min(teacher.batch, -(-limit // 32))
+            examples = _from_games(rules, teacher, other, pool, teacher.batch if paid else rows, rows, seed)
+        _write(Path(out), _new_rows(source, _within_budget(examples, written), renderer, limit, written, not is_file))
     return written
 
 
 @contextmanager
-def _journalled(player: BasePlayer, name: str, seat: str, out: str) -> Iterator[None]:
-    """Keep an endpoint's replies in a file that is named for its set-up, and delete it once the data set is whole."""
-    identity = json.dumps([seat, without_connection(name), player.setup()], default=str, sort_keys=True)
-    path = Path(f"{out}.{blake2b(identity.encode(), digest_size=4).hexdigest()}.v{JOURNAL_VERSION}.journal")
+def _locked(out: str) -> Iterator[None]:
+    """Keep a second run from the partial file and the journal."""
+    path = Path(f"{Path(out).resolve()}.lock")
+    with write_errors(out):
+        try:
+            held = FileLock(path).acquire(blocking=False)
+        except Timeout:
+            raise InputError(f"{out} is in use by another run") from None
     try:
-        with closing(Journal(path, None)) as journal, player.configured(journal=Account(journal, seat)):
+        with held:
             yield
-    except BaseException:
-        if path.exists() and path.stat().st_size:
-            say(f"the {seat}'s replies are kept in {path}: run this again to go on")
-        else:
-            path.unlink(missing_ok=True)
-        raise
-    path.unlink()
+    finally:
+        path.unlink(missing_ok=True)
+
+
+class _NoMoves(RunError):
+    """An endpoint gives no legal moves, so that going on would not help."""
+
+
+class _Watched(Account):
+    """Stops the requests to an endpoint that keeps refusing, or answering with no legal move."""
+
+    misses = 0
+
+    def record(self, key: int, reply: Reply) -> None:
+        super().record(key, reply)
+        self.misses = 0 if reply.played else self.misses + 1
+        self.last = reply
+
+    def check_budget(self) -> None:
+        super().check_budget()
+        if self.misses >= _PATIENCE[self.usage.moves > 0]:
+            last = self.last.unanswered or quote(self.last.text)
+            raise _NoMoves(f"the {self.player} gave no legal move in {self.misses} replies in a row; the last: {last}")
+
+
+@contextmanager
+def _journalled(
+    seats: dict[str, tuple[str, BasePlayer]], seed: int, out: str, max_cost: float | None
+) -> Iterator[None]:
+    """Keep the endpoints' replies in a file that is named for the set-up, and say what they have cost."""
+    setups = [(_PRICES.sub("", without_connection(name)), player.setup()) for name, player in seats.values()]
+    identity = json.dumps([seed, setups], default=str, sort_keys=True)
+    path = Path(f"{out}.{blake2b(identity.encode(), digest_size=4).hexdigest()}.v{JOURNAL_VERSION}.journal")
+    with closing(Journal(path, max_cost)) as journal, ExitStack() as stack:
+        accounts = [_Watched(journal, seat) for seat, (name, _) in seats.items() if "://" in name]
+        for account in accounts:
+            stack.enter_context(seats[account.player][1].configured(journal=account))
+        say(f"every reply is kept in {path}, and none is paid for twice")
+        before = journal.spent
+        try:
+            yield
+        except (RunError, KeyboardInterrupt) as error:
+            if not isinstance(error, _NoMoves | BudgetSpent):
+                error.add_note("run this again to go on")
+            raise
+        finally:
+            for account in accounts:
+                say(f"the {account.player}'s replies: {account.usage}")
+            if before:
+                say(f"this run cost {journal.spent - before:,.4f}, after {before:,.4f} in earlier ones")
+
+
+def _within_budget(examples: Examples, written: Written) -> Examples:
+    try:
+        yield from examples
+    except BudgetSpent as error:
+        written.stopped = f"{error}: raise --max-cost to go on"
+        if not written.rows:
+            raise BudgetSpent(written.stopped) from None
 
 
 def _new_rows(
@@ -148,10 +220,11 @@ def _new_rows(
 
 
 def _from_games(
-    game: Game, teacher: BasePlayer, opponent: BasePlayer, pool: Starts | None, rows: int, seed: int
+    game: Game, teacher: BasePlayer, opponent: BasePlayer, pool: Starts | None, size: int, rows: int, seed: int
 ) -> Examples:
+    """`rows` games at a time, from the `pool` or else from `size` random starts."""
     for number in count():
-        starts = pool or Starts.random(game, (0, 8), count=rows, seed=derive(seed, number, 0))
+        starts = pool or Starts.random(game, (0, 8), count=size, seed=derive(seed, number, 0))
         games = Games(game, rows, starts, seed=derive(seed, number, 1), capacity=2 * _MOVES + 2)
         games.reset(games.live)
         found: list[tuple[Starts, Tensor]] = []
@@ -192,21 +265,11 @@ def _chunks(items: Iterable[Any]) -> Iterator[list[Any]]:
 
 
 def _write(path: Path, batches: Iterator[DatasetRows]) -> None:
-    """Write beside `path`, and replace it only once all rows are there. A pipe is written in place."""
-    in_place = path.exists() and not path.is_file()
-    partial = path if in_place else Path(f"{path.resolve()}.{os.getpid()}.partial")
-    try:
-        with naming(path):
-            with partial.open("wb") as file:
-                if path.suffix == ".parquet":
-                    _write_parquet(file, batches)
-                else:
-                    file.writelines(f"{json.dumps(row)}\n".encode() for rows in batches for row in rows)
-            if not in_place:
-                partial.replace(path.resolve())
-    finally:
-        if not in_place:
-            partial.unlink(missing_ok=True)
+    with replacing(path) as partial, partial.open("wb") as file:
+        if path.suffix == ".parquet":
+            _write_parquet(file, batches)
+        else:
+            file.writelines(f"{json.dumps(row)}\n".encode() for rows in batches for row in rows)
 
 
 def _write_parquet(file: BinaryIO, batches: Iterator[DatasetRows]) -> None:

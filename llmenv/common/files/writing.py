@@ -11,14 +11,18 @@ from llmenv.common.files.text import FilePath
 
 
 def write_whole(path: FilePath, parts: Iterable[str]) -> None:
-    """Replace a file atomically. A pipe or a device is written in place."""
-    path = Path(path)
+    with replacing(Path(path)) as partial, partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        file.writelines(parts)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write to, which then replaces `path` atomically. A pipe or a device is written in place."""
     in_place = path.exists() and not path.is_file()
     partial = path if in_place else Path(f"{path.resolve()}.partial")
     with naming(path):
         try:
-            with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
-                file.writelines(parts)
+            yield partial
             if not in_place:
                 partial.replace(path.resolve())
         finally:

@@ -1,9 +1,11 @@
 import errno
 import json
+import signal
 from pathlib import Path
 
 import chess
 import pytest
+from filelock import FileLock
 
 from llmenv import RunError
 from llmenv.cli import main
@@ -60,4 +62,57 @@ def test_an_endpoints_replies_are_not_paid_for_twice(capsys):
         budget[0] = needed - 7
         assert main([*command, "--out=a.jsonl"]) == 0
     assert rows("a.jsonl") == rows("whole.jsonl")
-    assert sorted(path.name for path in Path().iterdir()) == ["a.jsonl", "whole.jsonl"]
+    assert sorted(path.suffix for path in Path().iterdir()) == [".journal"] * 2 + [".jsonl"] * 2
+
+
+def ask(server, *options, prices=",input_price=1,output_price=10"):
+    """The exit status, and the number of requests that were made. Each costs 0.0002."""
+    before = len(server.requests)
+    status = main(["dataset", f"{server.url},model=mock,concurrency=1{prices}", "--out=a.jsonl", *options])
+    return status, len(server.requests) - before
+
+
+def test_a_larger_limit_pays_only_for_new_replies(capsys):
+    with endpoint.serve() as server:
+        _, first = ask(server, "--limit=12")
+        assert f"{100 * first:,} prompt and {10 * first} completion tokens" in capsys.readouterr().err
+        assert ask(server, "--limit=12", prices="") == (0, 0)
+        _, second = ask(server, "--limit=40")  # Two games at a time, where there was one.
+        assert f"this run cost {second * 0.0002:.4f}, after {first * 0.0002:.4f}" in capsys.readouterr().err
+        assert len(rows("a.jsonl")) == 40
+        assert ask(server, "--limit=40", "--out=fresh.jsonl") == (0, first + second)
+    assert rows("a.jsonl") == rows("fresh.jsonl")
+
+
+def test_at_the_limit_on_cost_the_rows_so_far_are_written(capsys):
+    with endpoint.serve() as server:
+        assert ask(server, "--limit=12", "--max-cost=0.0009") == (0, 5)
+        some = rows("a.jsonl")
+        assert "raise --max-cost" in capsys.readouterr().err and 0 < len(some) <= 5
+        assert ask(server, "--limit=12", "--max-cost=0.0009") == (0, 0)
+        assert ask(server, "--limit=999", "--max-cost=0.0009") == (1, 0) and rows("a.jsonl") == some
+        assert ask(server, "--limit=12", "--max-cost=1")[0] == 0 and rows("a.jsonl")[: len(some)] == some
+        assert ask(server, "--max-cost=1", prices="") == ask(server, "--max-cost=0") == (2, 0)
+
+
+@pytest.mark.parametrize("limit", [20, 10_000])
+def test_an_endpoint_that_always_refuses_is_soon_given_up(limit, capsys):
+    with endpoint.serve(lambda _: {"message": {"content": None, "refusal": "No."}}) as server:
+        assert ask(server, f"--limit={limit}") == (1, 40)
+    err = capsys.readouterr().err
+    assert "refused" in err and "cost 0.0080" in err and "again" not in err
+
+
+def test_ctrl_c_says_how_to_go_on(monkeypatch, capsys):
+    monkeypatch.setattr(datasets, "play_out", lambda *_: signal.raise_signal(signal.SIGINT))
+    with endpoint.serve() as server:
+        assert ask(server) == (130, 0)
+    assert "run this again to go on" in capsys.readouterr().err
+
+
+def test_the_partial_file_of_a_live_run_is_left_alone_and_that_of_a_killed_run_is_removed():
+    command = ["dataset", "random", "--out=a.jsonl", "--limit=2"]
+    Path("a.jsonl.partial").write_text("theirs")
+    with FileLock("a.jsonl.lock"):
+        assert main(command) == 2 and Path("a.jsonl.partial").read_text() == "theirs"
+    assert main(command) == 0 and [path.name for path in Path().iterdir()] == ["a.jsonl"]
