@@ -33,6 +33,7 @@ _HOPELESS = (401, 402, 403, 404)  # Statuses that every other request would get 
 _MOST_FAILURES = 20  # In a row, before the server counts as gone.
 _UNKNOWN_FIELD = re.compile(r"unsupported param|not supported|unknown|unrecognized|unexpected|extra_forb", re.I)
 _TOO_LONG = re.compile(r"max\w*[_ ]?tokens|max_model_len|context.(?:length|size|window)|too large", re.I)
+_OWN_FIELDS = {"messages", "prompt", "n", "stream", "echo"}  # A request is for one whole reply to llmenv's prompt.
 _KEY_ADVICE = (
     "Put the key in an environment variable and add key_env=NAME to the player. OPENAI_API_KEY goes only to OpenAI, "
     "and to the server that OPENAI_BASE_URL names"
@@ -50,6 +51,8 @@ class EndpointOptions(Options, extra="allow"):
     timeout: PositiveFloat | None = None
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
+    temperature: NonNegativeFloat | None = None
+    seed: int | None = None
     omit: str = ""
     input_price: NonNegativeFloat | None = None
     output_price: NonNegativeFloat | None = None
@@ -73,6 +76,9 @@ class Endpoint:
         address, self.options = parse_options(text, EndpointOptions)
         options = self.options
         self.fields = {name: _field(name, value) for name, value in (options.model_extra or {}).items()}
+        for name in sorted(_OWN_FIELDS & self.fields.keys()):
+            del self.fields[name]
+            logging.getLogger("llmenv").warning("%s is not sent: llmenv asks for one whole reply to its prompt.", name)
         if (options.input_price is None) != (options.output_price is None):
             raise InputError("give both input_price and output_price, each for a million tokens")
         field = "max_completion_tokens" if options.max_completion_tokens else "max_tokens"
@@ -108,6 +114,11 @@ class Endpoint:
         else:
             self._dialect = dialect._replace(max_tokens=limit)
 
+    def check_temperature(self, given: float | None) -> None:
+        """Refuse a temperature beside another one in the player's text."""
+        if (own := self.options.temperature) is not None and given not in (None, own):
+            raise InputError(f"the temperature is {given:g}, but {self.url} has temperature={own:g}: give only one")
+
     def generate(
         self, prompts: dict[int, Prompt], keys: Tensor, temperature: float, check: Callable[[], None]
     ) -> Iterator[tuple[int, Completion]]:
@@ -115,7 +126,7 @@ class Endpoint:
 
         A `RunError` from `check` or from the server is raised after the requests in flight, which are paid for.
         """
-        seeds = noise.below(keys, 2**30).tolist()
+        seeds = [(seed + (self.options.seed or 0)) % 2**30 for seed in noise.below(keys, 2**30).tolist()]
         waiting = list(prompts)[::-1]
         running: dict[Future[Completion], int] = {}
         failure: RunError | None = None
@@ -192,7 +203,7 @@ class Endpoint:
     def _adapt(self, dialect: Dialect, body: dict[str, Any], words: str) -> Dialect | None:
         """The form to try after a refusal in these `words`. What the user asked for is never changed."""
         for name in ("seed", "temperature") if body.get("temperature") == 1 else ("seed",):
-            if name in body and name not in self.fields and name in words.lower():
+            if name in body and getattr(self.options, name) is None and name in words.lower():
                 return dialect._replace(omitted=dialect.omitted | {name})
         field, limit = dialect.length_field, dialect.max_tokens
         if field not in body:

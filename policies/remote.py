@@ -31,6 +31,11 @@ class EndpointPlayer(LanguagePlayer):
         endpoint.api = endpoint.api or ("chat" if renderer.chat else "completions")
         self.chat = endpoint.api == "chat"
         self.priced = endpoint.options.input_price is not None
+        if endpoint.options.temperature is not None:
+            endpoint.check_temperature(None if temperature == 1 else temperature)  # `play` passes its default on.
+            temperature = endpoint.options.temperature
+            self.settings = tuple(name for name in self.settings if name != "temperature")
+        self._tempered = "temperature" not in endpoint.options.omit.split("+")
         super().__init__(renderer, not (self.chat or renderer.reasoning), temperature, attempts)
         self._cut_off = self._finished = 0
         # A chat reply cannot be started for the model, so by default it has room for any reasoning.
@@ -43,6 +48,10 @@ class EndpointPlayer(LanguagePlayer):
     def name(self) -> str:
         return self.endpoint.url
 
+    @property
+    def deterministic(self) -> bool:
+        return self._tempered and super().deterministic
+
     def complete(self, turn: Turn, games: Games, mask: Tensor, keys: Tensor) -> Iterator[dict[int, Completion]]:
         rows = mask.nonzero().flatten().tolist()
         if not self.renderer.converses:
@@ -52,7 +61,8 @@ class EndpointPlayer(LanguagePlayer):
             yield {row: self._settle(completion)}
 
     def setup(self) -> dict[str, Any]:
-        return super().setup() | {"model": self.endpoint.model, "max_tokens": self.endpoint.max_tokens}
+        sent = {"model": self.endpoint.model, "max_tokens": self.endpoint.max_tokens}
+        return super().setup() | sent | {"temperature": self.temperature if self._tempered else None}
 
     def close(self) -> None:
         self.endpoint.close()

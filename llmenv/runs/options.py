@@ -57,6 +57,8 @@ class RunOptions:
             return Journal(None, max_cost)
         setups = _stored_setups(folder.path, seats) if folder.resumed else {}
         for seat, endpoint in endpoints.items():
+            if not folder.resumed:
+                endpoint.check_temperature(self.values.get("temperature"))
             endpoint.max_tokens = setups.get(seat, {}).get("max_tokens", endpoint.max_tokens)
         options = redacted(_as_json(self._as_named))
         stored = {"format_version": FORMAT_VERSION, "first_version": self.first_version, "command": self.command}

@@ -13,7 +13,7 @@ import torch
 
 from llmenv.catalog import find_game
 from llmenv.common.errors import InputError, RunError
-from llmenv.evaluation import evaluate
+from llmenv.evaluation import evaluate, rate
 from llmenv.games import Games, Starts
 from llmenv.players import find_player
 from tests.support import models
@@ -469,3 +469,32 @@ def test_a_lone_surrogate_is_saved_and_sent_back(tmp_path):
     assert result.validity.after_retries.value == 1
     assert server.requests[1]["messages"][-2]["content"] == "? <answer>Ke2</answer>"
     assert "\\ud83d" in (tmp_path / "journal.jsonl").read_text()
+
+
+def test_a_temperature_in_the_text_is_the_setting(tmp_path):
+    with serve(lambda _: "?") as server:
+        player = f"{server.url},temperature=0"
+        setup = evaluate(player, limit=3, samples=2).setup
+        assert (setup["temperature"], setup["attempts"], len(server.requests)) == (0, 1, 3)
+        assert rate(player, games=2, max_moves=1, temperature=0).setup["players"][player]["temperature"] == 0
+        for call in (evaluate, rate):
+            with pytest.raises(InputError, match="temperature=0: give only one"):
+                call(player, temperature=1, out=tmp_path / "out")
+        with pytest.raises(InputError, match="give only one"):
+            find_player(player, CHESS, temperature=0.5)
+    assert {each["temperature"] for each in server.requests} == {0} and not (tmp_path / "out").exists()
+
+
+def test_a_temperature_that_is_not_sent_is_not_reported_or_relied_on():
+    with serve() as server:
+        result = evaluate(f"{server.url},omit=temperature", limit=1, samples=3, temperature=0)
+    assert (result.setup["temperature"], len(server.requests)) == (None, 3)
+
+
+def test_each_request_has_its_own_seed_and_asks_for_one_whole_reply():
+    with serve() as server:
+        for seed in (1, 2, 1):
+            evaluate(f"{server.url},seed={seed},n=3,stream=true,echo=true,prompt=Hi,messages=[]", limit=1, samples=4)
+    seeds = [{each["seed"] for each in server.requests[start : start + 4]} for start in (0, 4, 8)]
+    assert len(seeds[0] | seeds[1]) == 8 and seeds[0] == seeds[2]
+    assert all(each["messages"] and not each.keys() & {"n", "stream", "echo", "prompt"} for each in server.requests)
