@@ -25,6 +25,7 @@ _OUTPUTS = ("report", "plot", "save_answers", "save_games")
 _ADJUSTABLE = {"max_cost", "batch", "device", "progress", *_OUTPUTS}
 _BUILT_IN = ("random", "greedy", "search")
 _IN_PYTHON = "(given in Python)"
+_VERSION_1_MAX_TOKENS = 1056  # The default for chat, which that version did not store.
 
 Seats = Mapping[str, tuple[object, BasePlayer]]
 """By each player's name in the journal: what the user gave, and the player that it stands for."""
@@ -38,7 +39,7 @@ class RunOptions:
         self.folder = folder
         self._directory = Path.cwd()
         self.first_version = folder.stored.get("first_version", folder.stored.get("format_version", FORMAT_VERSION))
-        """The format version that the run was started in. It decides the prompts, the samples and the seeds."""
+        """The format version that the run was started in. It decides the prompts, samples, seeds and token limit."""
         self._as_named = self._resumed(given) if folder.resumed else given
         self.values = {
             name: self._located(value) if name in (*_INPUTS, "player", "players", "opponent") else value
@@ -59,7 +60,8 @@ class RunOptions:
         for seat, endpoint in endpoints.items():
             if not folder.resumed:
                 endpoint.check_temperature(self.values.get("temperature"))
-            endpoint.max_tokens = setups.get(seat, {}).get("max_tokens", endpoint.max_tokens)
+            default = _VERSION_1_MAX_TOKENS if self.first_version == 1 else endpoint.max_tokens
+            endpoint.max_tokens = setups.get(seat, {}).get("max_tokens", default)
         options = redacted(_as_json(self._as_named))
         stored = {"format_version": FORMAT_VERSION, "first_version": self.first_version, "command": self.command}
         stored |= {"directory": str(self._directory), "options": options}

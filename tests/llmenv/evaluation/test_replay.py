@@ -103,3 +103,14 @@ def test_a_pairing_has_the_same_games_whichever_others_were_played():
     shared = [pairing for pairing in weak if "second" in pairing and pairing in strong]
     assert len(weak) != len(strong) and shared
     assert all(weak[pairing] == strong[pairing] for pairing in shared)
+
+
+@pytest.mark.parametrize("command", ["eval", "rate"])
+@pytest.mark.parametrize(("option", "limit"), [("", 1056), (",max_tokens=77", 77), (",omit=max_tokens", None)])
+def test_version_1_keeps_and_shows_its_token_limit(command, option, limit):
+    with serve() as server:
+        version_1(command, server.url + option, **({"limit": 2} if command == "eval" else {}))
+        for _ in range(2):
+            setup = evaluate(resume="old").setup if command == "eval" else rate(resume="old").setup
+            assert setup.get("players", {}).get(server.url + option, setup)["max_tokens"] == limit
+    assert {each.get("max_tokens") for each in server.requests} == {limit}
