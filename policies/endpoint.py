@@ -182,12 +182,13 @@ class Endpoint:
         dialect = self._dialect
         while True:
             limit = self.budget or dialect.max_tokens
-            body = {"model": self.model, "temperature": temperature, "seed": seed, dialect.length_field: limit}
+            body: dict[str, Any] = {"model": self.model, "temperature": temperature, "seed": seed}
+            body[dialect.length_field] = limit
             body |= self.fields | {"messages" if chat else "prompt": prompt}
             body = {name: value for name, value in body.items() if name not in dialect.omitted}
             seconds = self.options.timeout or _BASE_SECONDS + limit / _TOKENS_A_SECOND
             status, response = await self._connection.send(path, body, seconds, responses)
-            if completion := read_completion(status, response, chat):
+            if completion := read_completion(status, response, chat, body.get(dialect.length_field)):
                 # Only the first success is kept, so that one long prompt cannot lower the limit of all others.
                 if not self._settled and status < 300:
                     self._dialect, self._settled = dialect, True

@@ -8,18 +8,20 @@ from typing import Any
 from llmenv.prompting.completion import Completion
 
 _REFUSALS = ("content_filter", "refusal", "safety")
-_LIMITS = ("length", "max_tokens", "model_length")
+# Each server has its own words for why a reply ended.
+_LIMIT = re.compile(r"length|max_\w*tokens|token_limit|context|repetition")
+_FAILURE = re.compile(r"error|abort|cancel|insufficient|time_?out")
 _MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError)  # The client validates no body.
 
 
-def read_completion(status: int, body: Any, chat: bool) -> Completion | None:
-    """The reply in a body, without its token counts. None if the body holds an error, or no reply."""
+def read_completion(status: int, body: Any, chat: bool, limit: int | None) -> Completion | None:
+    """The reply to a request for `limit` tokens, without its counts. None if the body holds an error, or no reply."""
     with suppress(*_MALFORMED):
         if status >= 300 or body.get("error"):
             return Completion("", "refusal") if body["error"]["code"] in _REFUSALS else None
         choice = body["choices"][0]
         finish = str(choice.get("finish_reason")).lower()
-        if choice.get("error") or finish == "error":
+        if choice.get("error") or _FAILURE.search(finish):
             return None
         message = choice["message"] if chat else {"content": choice["text"]}
         content = message.get("content") or ""
@@ -29,7 +31,9 @@ def read_completion(status: int, body: Any, chat: bool) -> Completion | None:
         if refusal or finish in _REFUSALS:
             return Completion(str(refusal or text), "refusal")
         reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
-        return Completion(text, "length" if finish in _LIMITS else "stop", reasoning=as_text(reasoning))
+        # Only an exact count tells: a server that writes more has not applied the limit to all of it.
+        cut = _LIMIT.search(finish) or read_usage(body)[1] == limit
+        return Completion(text, "length" if cut else "stop", reasoning=as_text(reasoning))
     return None
 
 

@@ -209,6 +209,14 @@ def message(content, finish="stop", **more):
         (message("<answer>e4</answer>, as", "length", reasoning="<answer>d4</answer>?"), "legal"),
         (message(None, reasoning_content="<answer>e4</answer>"), "legal"),
         (message("\n", reasoning="<answer>e4</answer>"), "legal"),
+        (message("Maybe <answer>d4</answer>. But", "model_context_window_exceeded"), "cut_off"),
+        *(
+            ((200, {"choices": [message("<answer>e4</answer>?", finish)], "usage": {"completion_tokens": n}}), outcome)
+            for finish, n, outcome in [(None, 32_000, "cut_off"), ("stop", 32_000, "cut_off"), (None, 40_000, "legal")]
+        ),
+        (message(None, "abort", reasoning_content="<answer>d4</answer>? No"), "failed_requests"),
+        (message("Let me", "abort"), "failed_requests"),
+        (message("", "insufficient_system_resource"), "failed_requests"),
         (message(None, refusal="No."), "refused"),
         (message([{"type": "refusal", "refusal": "No."}]), "refused"),
         (message("", "content_filter"), "refused"),
