@@ -164,7 +164,7 @@ class Endpoint:
             completion = await self._ask(prompt, temperature, seed, responses)
         except NoResponse as error:
             completion = Completion("", "error", error=printable(str(error)))
-        usage = [read_usage(body) for body in responses]
+        usage = [read_usage(body, _tokens(as_text(prompt))) for body in responses]
         if not (completion.error or all(usage[-1])):
             usage[-1] = self._estimate(usage[-1], prompt, completion)
         return completion._replace(
@@ -222,8 +222,7 @@ class Endpoint:
 
     def _estimate(self, reported: tuple[int, int], prompt: Prompt, completion: Completion) -> tuple[int, int]:
         """The counts that a server left out, from the length of the texts."""
-        texts = (as_text(prompt), completion.reasoning + completion.text)
-        read, written = (math.ceil(len(text.encode(errors="replace")) / _BYTES_A_TOKEN) for text in texts)
+        read, written = _tokens(as_text(prompt)), _tokens(completion.reasoning + completion.text)
         if completion.stop == "length":
             written = self.max_tokens or written
         if not (any(reported) or self._estimates or completion.stop == "refusal"):
@@ -253,6 +252,10 @@ class Endpoint:
     def _describe(self, status: int, body: Any) -> str:
         words = printable(self._connection.redact(error_text(body)))[:600]
         return f"HTTP {status}: {words}. {_KEY_ADVICE}" if status == 401 else f"HTTP {status}: {words}"
+
+
+def _tokens(text: str) -> int:
+    return math.ceil(len(text.encode(errors="replace")) / _BYTES_A_TOKEN)
 
 
 def _lower_limit(limit: int, refusal: str, prompt_size: int) -> int:

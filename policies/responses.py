@@ -37,18 +37,25 @@ def read_completion(status: int, body: Any, chat: bool, limit: int | None) -> Co
     return None
 
 
-def read_usage(body: Any) -> tuple[int, int]:
-    """The prompt and completion tokens that a body reports, with reasoning counted once. 0 where it has none."""
+def read_usage(body: Any, guess: int = 0) -> tuple[int, int]:
+    """The prompt and completion tokens that a body reports, with reasoning counted once. 0 where it has none.
+
+    Of a total without its parts, `guess` tokens are taken for the prompt's.
+    """
     with suppress(*_MALFORMED):
         usage = body["usage"]
-        prompt = int(usage.get("prompt_tokens") or usage.get("input_tokens") or 0)
-        written = int(usage.get("completion_tokens") or usage.get("output_tokens") or 0)
+        total, written = _count(usage, "total_tokens"), _count(usage, "completion_tokens", "output_tokens")
+        prompt = _count(usage, "prompt_tokens", "input_tokens") or (total - written if written else min(guess, total))
         details = usage.get("completion_tokens_details") or {}
-        reasoning = int(details.get("reasoning_tokens") or usage.get("reasoning_tokens") or 0)
+        reasoning = _count(details, "reasoning_tokens") or _count(usage, "reasoning_tokens")
         # Some servers count reasoning apart. Their total shows it, or else that the part exceeds the whole.
-        rest = int(usage.get("total_tokens") or 0) - prompt if prompt else 0
-        return max(prompt, 0), max(written + reasoning if reasoning > max(written, rest) else written, rest, 0)
+        rest = total - prompt
+        return max(prompt, 0), max(written + reasoning if reasoning > max(written, rest) else written, rest)
     return 0, 0
+
+
+def _count(usage: Any, *names: str) -> int:
+    return max(0, *(int(usage.get(name) or 0) for name in names))
 
 
 def as_text(body: Any) -> str:

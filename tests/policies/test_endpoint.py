@@ -439,6 +439,14 @@ def test_the_limit_on_cost_stops_a_server_that_reports_no_usage():
     assert len(server.requests) < 10
 
 
+@pytest.mark.parametrize("parts", [{}, {"completion_tokens": 5000}, {"prompt_tokens": -1, "completion_tokens": -1}])
+def test_the_limit_on_cost_stops_a_server_that_reports_a_total(parts):
+    with serve(lambda _: (200, {"choices": [message(E4)], "usage": {"total_tokens": 5100} | parts})) as server:
+        player = f"{server.url},input_price=1,output_price=10,concurrency=1"
+        usage = evaluate(player, positions=START * 9, max_cost=0.12).usage
+    assert (len(server.requests), usage.prompt_tokens + usage.completion_tokens) == (3, 3 * 5100)
+
+
 def test_a_failed_try_that_was_billed_counts():
     usage = {"usage": {"prompt_tokens": 7, "completion_tokens": 3}}
     replies = iter([(500, usage), E4, (200, usage)])
