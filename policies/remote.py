@@ -8,7 +8,7 @@ from torch import Tensor
 from llmenv.common.errors import InputError, RunError
 from llmenv.common.reasoning import has_marks
 from llmenv.games.games import Games
-from llmenv.games.player import Reply
+from llmenv.games.player import Ask, Reply
 from llmenv.policies.endpoint import ANSWER_TOKENS, Endpoint, Prompt
 from llmenv.policies.language import LanguagePlayer
 from llmenv.prompting.completion import Completion
@@ -17,6 +17,10 @@ from llmenv.prompting.turn import Turn
 
 _PATIENCE = (36, 52, 68)
 """A run stops after this many cut-off replies, if 0, 1 or 2 others have come. With more, it never does."""
+
+
+class TooFewTokens(RunError):
+    """Nearly every reply is cut off. Resuming cannot help, since it keeps the token limit."""
 
 
 class EndpointPlayer(LanguagePlayer):
@@ -74,13 +78,13 @@ class EndpointPlayer(LanguagePlayer):
         if self._finished < len(_PATIENCE) and self._cut_off >= _PATIENCE[self._finished]:
             count = f"{self._cut_off} of {self._cut_off + self._finished}"
             self._cut_off = self._finished = 0
-            raise RunError(
+            raise TooFewTokens(
                 f"{count} replies were cut off by the token limit ({self.endpoint.max_tokens or 'not sent'}): "
-                f"give the model more, as in {self.name},max_tokens=N, or have it reason less"
+                f"start a new run with a higher max_tokens=N among the options of {self.name}, or have it reason less"
             )
 
-    def _try(self, turn: Turn, games: Games, mask: Tensor, keys: Tensor) -> Iterator[tuple[int, Reply]]:
-        for row, reply in super()._try(turn, games, mask, keys):
+    def _recall_or(self, ask: Ask, games: Games, mask: Tensor, keys: Tensor) -> Iterator[tuple[int, Reply]]:
+        for row, reply in super()._recall_or(ask, games, mask, keys):
             self._cut_off += reply.unanswered == "cut off"
             self._finished += not (reply.error or reply.unanswered == "cut off")
             yield row, reply

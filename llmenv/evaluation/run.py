@@ -12,6 +12,7 @@ from llmenv.evaluation.accuracy import centipawn_loss
 from llmenv.evaluation.settings import Settings
 from llmenv.games.player import Analyst
 from llmenv.games.record import Record
+from llmenv.policies.remote import TooFewTokens
 from llmenv.runs.folder import RunFolder, say
 from llmenv.runs.journal import BudgetSpent
 
@@ -65,6 +66,8 @@ class Run:
         for path in filter(None, [self.settings.report, self.folder.file("report.html")]):
             with self.optional():
                 result.save_report(path)
+        if isinstance(self.failure, TooFewTokens):
+            self.folder.resume_hint = ""
         if error := self.error:
             vars(error)["result"] = result
             raise error

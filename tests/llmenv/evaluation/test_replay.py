@@ -114,3 +114,13 @@ def test_version_1_keeps_and_shows_its_token_limit(command, option, limit):
             setup = evaluate(resume="old").setup if command == "eval" else rate(resume="old").setup
             assert setup.get("players", {}).get(server.url + option, setup)["max_tokens"] == limit
     assert {each.get("max_tokens") for each in server.requests} == {limit}
+
+
+@pytest.mark.parametrize("arguments", [["eval", "--limit=99"], ["eval", "--limit=9"], ["rate", "--max-moves=1"]])
+def test_a_run_that_stopped_for_cut_off_replies_advises_a_new_one_and_buys_no_more(arguments, capsys):
+    with serve(lambda _: {"message": {"content": "Hm"}, "finish_reason": "length"}) as server:
+        assert main([*arguments, server.url, "--out=run"]) == 1
+        advice = capsys.readouterr().err.splitlines()[-1]
+        server.requests.clear()
+        assert main([arguments[0], "--resume=run"]) == 1
+    assert "start a new run" in advice and not server.requests
