@@ -97,7 +97,7 @@ class Endpoint:
         self._portal = cleanup.enter_context(start_blocking_portal())
         cleanup.callback(self._portal.call, self._connection.close)
         self.close = weakref.finalize(self, cleanup.close)
-        self.model = self._portal.call(self._find_model, options.model)
+        self.model = self._portal.call(self._find_model, options.model and options.model.strip('"'))
 
     @property
     def max_tokens(self) -> int | None:

@@ -1,7 +1,9 @@
 """Options checked by pydantic: keyword arguments, or those in a player's text, as in `stockfish,skill=3`."""
 
+import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from types import NoneType, UnionType
 from typing import Any, Self, TypeVar, Union, get_args, get_origin
 
@@ -13,6 +15,7 @@ from llmenv.common.errors import InputError
 from llmenv.common.quoting import quote
 
 _NEXT_OPTION = re.compile(r"(?=,\s*[A-Za-z][\w .-]*=)")
+_ONLY_OPTIONS = ("http://", "https://", "search,")  # In a command, a path or an engine's option, a comma may be text.
 
 
 class Options(BaseModel):
@@ -62,7 +65,7 @@ def without_secrets(given: Any) -> Any:
         return {name: value for name, value in given.items() if not is_secret(name, value)}
     if not isinstance(given, str):
         return given
-    head, *options = _NEXT_OPTION.split(given)
+    head, *options = _NEXT_OPTION.split(_without_strays(given))
     return hide_secrets(head) + "".join(option for option in options if not is_secret(*_pair(option)))
 
 
@@ -73,8 +76,24 @@ def refuse_secrets(given: str | Mapping[str, object]) -> None:
     for name, value in map(_pair, options) if isinstance(given, str) else given.items():
         if is_secret(name, value):
             raise InputError(f"the option {quote(hide_secrets(name))} seems to hold a secret: {advice}")
+    if isinstance(given, str) and _without_strays(given) != given:  # It is not shown: it may be a key.
+        raise InputError('a comma in a player must be followed by name=value: write a value that holds one as "a,b"')
     if hide_secrets(head) != head:
         raise InputError(f"a player's URL or command takes no key, password or query: {advice}")
+
+
+def _without_strays(text: str) -> str:
+    """A player's text without what follows a comma and is neither an option nor inside a JSON value."""
+    if not text.startswith(_ONLY_OPTIONS):
+        return text
+    head, *options = _NEXT_OPTION.split(text)
+    kept = head.partition(",")[0]
+    for option in options:
+        end = len(option) - len(option.partition("=")[2].lstrip())
+        with suppress(ValueError, RecursionError):
+            end = json.JSONDecoder().raw_decode(option, end)[1]
+        kept += option[:end] + option[end:].partition(",")[0]
+    return kept
 
 
 def _pair(option: str) -> tuple[str, str]:

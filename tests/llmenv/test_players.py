@@ -144,3 +144,14 @@ def test_a_command_or_a_key_needs_consent(monkeypatch):
     assert not any(map(needs_consent, ["random", "org/model", URL, "http://[", None, GreedyPlayer()]))
     monkeypatch.setenv("OPENAI_BASE_URL", URL)
     assert needs_consent(URL)
+
+
+@pytest.mark.parametrize("stray", [SECRET, f"api_key {SECRET}", f" {SECRET},more", f"_x={SECRET}"])
+@pytest.mark.parametrize(
+    "start", [URL, f"{URL},model=m", f"{URL},retries=1", f'{URL},stop= ["a", "b"]', f'{URL},model="a,b"', "search"]
+)
+def test_a_piece_that_is_no_option_is_refused_unseen_and_can_be_dropped(start, stray, tmp_path):
+    assert without_secrets(f"{start},{stray},temperature=1") == f"{start},temperature=1"
+    with pytest.raises(InputError, match="name=value") as caught:
+        evaluate(f"{start},{stray}", out=tmp_path / "out")
+    assert SECRET not in str(caught.value) and not list(tmp_path.iterdir())

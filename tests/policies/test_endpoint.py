@@ -255,12 +255,12 @@ def test_a_short_run_of_nothing_but_cut_off_replies_has_a_result_and_forfeits_it
 
 def test_request_fields_can_be_added_and_left_out():
     with serve() as server:
-        options = ',top_p=0.9,reasoning_effort=none,stop=["a", "b"],omit=seed+temperature'
+        options = ',top_p=0.9,reasoning_effort=none,stop=["a", "b"],model="a,b",omit=seed+temperature'
         evaluate(server.url + options, limit=1, chat_options={"enable_thinking": False})
     (request,) = server.requests
     assert (request["top_p"], request["reasoning_effort"], request["stop"]) == (0.9, "none", ["a", "b"])
     assert request["chat_template_kwargs"] == {"enable_thinking": False}
-    assert not request.keys() & {"seed", "temperature"}
+    assert request["model"] == "a,b" and not request.keys() & {"seed", "temperature"}
 
 
 def test_the_timeout_bounds_a_reply_that_trickles_in():
