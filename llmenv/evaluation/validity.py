@@ -83,8 +83,11 @@ class Validity:
         return self._overall(self.answers, _accepted)
 
     @cached_property
-    def after_retries(self) -> Rate:
-        return self._overall([each for each in self.answers if each.settled], lambda each: each.attempts is not None)
+    def after_retries(self) -> Rate | Estimate:
+        """While a retry is due it has only bounds: the rest would flatter, since only failures wait for one."""
+        settled = [each for each in self.answers if each.settled]
+        rate = self._overall(settled, lambda each: each.attempts is not None)
+        return rate if len(settled) == len(self.answers) else Estimate(None, 0, bounds=rate.bounds)
 
     @cached_property
     def readable(self) -> Rate | None:

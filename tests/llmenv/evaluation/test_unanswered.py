@@ -178,6 +178,16 @@ def test_failed_requests_give_validity_bounds():
     assert "bounds" not in json.dumps(whole.to_dict()) and "ncomplete" not in repr(whole)
 
 
+def test_missing_retries_leave_only_bounds_for_the_rate_after_retries():
+    with pytest.raises(llmenv.RunError) as caught:
+        in_turn([tagged, ILLEGAL, ILLEGAL, ILLEGAL, tagged, (403, {})], positions=[chess.STARTING_FEN] * 4)
+    result = caught.value.result
+    found = result.to_dict()["validity"]["after_retries"]
+    assert (found["value"], found["interval"], found["bounds"]) == (None, None, [0.5, 1])
+    assert all("within 5 tries: 50.0% to 100.0%" in text for text in shown(result))
+    assert "incomplete: 50.0% to 100.0%" in " ".join(repr(compare(result, result)).split())
+
+
 def test_games_that_a_failure_or_a_stop_leaves_unfinished_give_bounds():
     with pytest.raises(llmenv.RunError) as caught:
         in_turn([ILLEGAL, (500, {}), tagged, (403, {})], samples=0, games=4, attempts=1, batch=1)
