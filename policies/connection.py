@@ -11,6 +11,10 @@ from llmenv.common.credentials import KEY_FIELD, environment_secrets, gets_opena
 from llmenv.common.errors import InputError
 
 _CONNECT_SECONDS = 30.0
+_KEY_ADVICE = (
+    "Put the key in an environment variable and add key_env=NAME to the player. OPENAI_API_KEY goes only to OpenAI, "
+    "and to the server that OPENAI_BASE_URL names"
+)
 _RESPONSES: ContextVar[list[Any]] = ContextVar("responses")
 
 
@@ -32,6 +36,7 @@ class Connection:
         key = self._own_key or (os.environ.get("OPENAI_API_KEY", "").strip() if gets_openai_key(self.url) else "")
         if not (key.isascii() and key.isprintable()):
             raise InputError("the endpoint's key holds characters that no key can have")
+        self.key_advice = f"Check the key in {key_env or 'OPENAI_API_KEY'}" if key else _KEY_ADVICE
         try:
             import openai
         except ImportError:

@@ -34,10 +34,6 @@ _MOST_FAILURES = 20  # In a row, before the server counts as gone.
 _UNKNOWN_FIELD = re.compile(r"unsupported param|not supported|unknown|unrecognized|unexpected|extra_forb", re.I)
 _TOO_LONG = re.compile(r"max\w*[_ ]?tokens|max_model_len|context.(?:length|size|window)|too large", re.I)
 _OWN_FIELDS = {"messages", "prompt", "n", "stream", "echo"}  # A request is for one whole reply to llmenv's prompt.
-_KEY_ADVICE = (
-    "Put the key in an environment variable and add key_env=NAME to the player. OPENAI_API_KEY goes only to OpenAI, "
-    "and to the server that OPENAI_BASE_URL names"
-)
 
 
 class EndpointOptions(Options, extra="allow"):
@@ -251,7 +247,7 @@ class Endpoint:
 
     def _describe(self, status: int, body: Any) -> str:
         words = printable(self._connection.redact(error_text(body)))[:600]
-        return f"HTTP {status}: {words}. {_KEY_ADVICE}" if status == 401 else f"HTTP {status}: {words}"
+        return f"HTTP {status}: {words}. {self._connection.key_advice}" if status == 401 else f"HTTP {status}: {words}"
 
 
 def _tokens(text: str) -> int:

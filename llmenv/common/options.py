@@ -79,6 +79,8 @@ def refuse_secrets(given: str | Mapping[str, object]) -> None:
     if isinstance(given, str) and _without_strays(given) != given:  # It is not shown: it may be a key.
         raise InputError('a comma in a player must be followed by name=value: write a value that holds one as "a,b"')
     if hide_secrets(head) != head:
+        if hide_secrets(words := head.replace("?", " ").replace("&", " ")) == words:
+            raise InputError("a player's URL takes no query: leave it out (Azure needs none under /openai/v1)")
         raise InputError(f"a player's URL or command takes no key, password or query: {advice}")
 
 

@@ -134,7 +134,8 @@ def test_concurrency_is_used_and_bounded():
         ("", "name the model.*one, two"),
         (",model=a,api=grpc", "api must"),
         (f",key={KEY}", "'key'"),
-        ("?key=1", "query"),
+        ("?key=1", "query.*key_env"),
+        ("?api-version=2024-10-21", "no query: leave it out"),
         (",concurency=2", "did you mean concurrency"),
         (",input_price=1", "both"),
     ],
@@ -514,3 +515,9 @@ def test_each_request_has_its_own_seed_and_asks_for_one_whole_reply():
     seeds = [{each["seed"] for each in server.requests[start : start + 4]} for start in (0, 4, 8)]
     assert len(seeds[0] | seeds[1]) == 8 and seeds[0] == seeds[2]
     assert all(each["messages"] and not each.keys() & {"n", "stream", "echo", "prompt"} for each in server.requests)
+
+
+def test_a_401_names_the_variable_whose_key_was_sent(ambient):
+    with serve(lambda _: (401, {})) as server, pytest.raises(RunError, match="Check the key in MY_KEY") as caught:
+        evaluate(f"{server.url},key_env=MY_KEY", limit=1)
+    assert "key_env=NAME" not in str(caught.value)
