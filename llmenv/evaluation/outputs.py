@@ -19,6 +19,7 @@ def check_outputs(outputs: Sequence[FilePath | None], inputs: Sequence[object], 
     taken = [Path(each) for each in inputs if isinstance(each, str | os.PathLike) and os.path.exists(each)]  # noqa: PTH110
     taken += [file for folder in taken for pattern in _MODEL_FILES for file in folder.glob(pattern)]
     paths = [Path(each) for each in outputs if each is not None]
+    made = {folder.resolve(), *folder.resolve().parents} if folder else set()
     for number, path in enumerate(paths):
         try:
             existed = path.exists()
@@ -27,6 +28,10 @@ def check_outputs(outputs: Sequence[FilePath | None], inputs: Sequence[object], 
             check_unprotected(path, folder)
             if path.resolve() in [each.resolve() for each in paths[:number]]:
                 raise InputError(f"{path} is named for two outputs")
+            if path.resolve() in made:
+                raise InputError(f"cannot write {path}: it is a folder of this run")
+            if path.parent.resolve() in made and not path.parent.resolve().exists():
+                continue
             if not path.is_fifo():  # Its reader would take the test for the end.
                 path.open("a").close()
             if not existed:

@@ -471,3 +471,9 @@ def test_a_lone_surrogate_is_saved_like_any_other_text():
         evaluate(resume="a")
     assert len(server.requests) == 2
     assert all("a\\ud83db" in Path("a", name).read_text() for name in ("journal.jsonl", "answers.jsonl", "report.html"))
+
+
+@pytest.mark.parametrize(("report", "status"), [("e/y/a.html", 0), ("e/a.html", 0), ("e/y", 2), ("e/y/z/a.html", 2)])
+def test_an_output_may_lie_in_a_folder_that_the_run_makes(report, status):
+    assert main(["eval", "random", "--limit=1", "--out=e/y", f"--report={report}"]) == status
+    assert Path(report).exists() == Path("e").exists() == (status == 0)
