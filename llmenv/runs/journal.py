@@ -90,6 +90,8 @@ class Journal:
         self.departed |= not reply.error
         if self._file is not None and self.path is not None and not reply.error:
             fields = {name: value for name, value in reply._asdict().items() if value not in (None, ())}
+            if reply.answer == reply.text.strip():  # As in a reply that was cut off, which is long.
+                del fields["answer"]
             with write_errors(self.path):
                 self._file.write(json.dumps({"player": player, "key": key, **fields}).encode() + b"\n")
                 self._file.flush()
@@ -107,6 +109,7 @@ class Journal:
                 try:
                     fields = json.loads(line)
                     key = (fields.pop("player", None), fields.pop("key"))
+                    fields.setdefault("answer", fields["text"].strip())
                     self.replies[key] = Reply(**fields | {"tokens": tuple(fields.get("tokens", ()))})
                 except (ValueError, KeyError, TypeError, AttributeError):
                     raise InputError(f"{self.path}, line {number} is damaged: delete it to ask for it again") from None

@@ -124,3 +124,11 @@ def test_a_run_that_stopped_for_cut_off_replies_advises_a_new_one_and_buys_no_mo
         server.requests.clear()
         assert main([arguments[0], "--resume=run"]) == 1
     assert "start a new run" in advice and not server.requests
+
+
+@pytest.mark.parametrize("finish", ["length", "stop"])
+def test_the_journal_holds_a_reply_without_markers_once(finish):
+    with serve(lambda _: {"message": {"content": " Perhaps Nf3\n"}, "finish_reason": finish}) as server:
+        answers = evaluate(server.url, limit=1, attempts=1, out="run").validity.answers
+        assert evaluate(resume="run").validity.answers == answers
+    assert Path("run/journal.jsonl").read_text().count("Perhaps") == len(server.requests) == 1
