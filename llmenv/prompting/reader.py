@@ -58,15 +58,18 @@ class Reader(Stateful):
         opening = reasoning + len(opener)
         longest_forced = max(len((text + opener).encode()) for text in _CLOSINGS.values()) if self.force_answer else 0
         move = lexicon.longest + 2 * bool(lexicon.closer) if max_tokens is None else max_tokens
-        self.limit = opening + longest_forced + move + (not lexicon.closer)
-        """The most tokens in one reply, the one that ends it included."""
+        self.max_sampled = opening + move + (not lexicon.closer)
+        """The most tokens that a model writes in one reply, the one that ends it included."""
+        self.limit = self.max_sampled + longest_forced
+        """The same, with room for forced tokens."""
 
         tables, device = automaton(lexicon, opener), games.device
         self._kind, self._next_state, self._fragment, self._next_node = (table.to(device) for table in tables[:4])
         self._word, self._mark, self._low, self._high, self._depth = tables.facts.to(device)
         # Without a forced answer, only the token after the last of the budget shows that no opener follows.
         budget = reasoning + (not self.force_answer)
-        limits = {Mode.OUTSIDE: budget, Mode.THINKING: budget, Mode.OPENING: opening, Mode.ANSWERING: self.limit}
+        limits = {Mode.OUTSIDE: budget, Mode.THINKING: budget, Mode.OPENING: opening}
+        limits[Mode.ANSWERING] = self.max_sampled
         nodes = len(tables.next_node)
         by_state = [
             (state.mode, limits.get(state.mode, 0), nodes * _variant(state), state.closing) for state in tables.states
@@ -97,7 +100,7 @@ class Reader(Stateful):
     @property
     def ended(self) -> Tensor:
         """[B] The reply takes no more tokens. In a prefix-free notation, a whole word ends it, or a dead end."""
-        ended = self.length >= self._limit.take(self.state)
+        ended = (self.length - self.forced if self.force_answer else self.length) >= self._limit.take(self.state)
         if self.lexicon.prefix_free:
             return ended | (self._word.take(self.node) != NO_WORD) | (self.node == DEAD)
         return ended

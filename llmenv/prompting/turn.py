@@ -97,14 +97,14 @@ class Turn(Stateful):
     def _reply(self, completion: Completion, word: str | None, move: int) -> Reply:
         if not (self.opened or self.renderer.closer or move):  # In a chat without markers, the move can be anywhere.
             word = None
+        text = completion.text.rpartition(self.renderer.opener)[2] if completion.forced else completion.text
         # A model whose answer was started for it may run on to the limit, whatever its move.
-        unfinished = bool(open_mark(completion.text)) and not move if self.opened else word is None
-        cut_off = completion.stop == "length" and unfinished
-        text = completion.text.strip()
-        if self.opened and completion.stop == "length":  # What follows its first word may be a draft.
-            text = next(iter(text.split()), "")
+        unfinished = bool(open_mark(text)) and not move if self.opened else word is None
+        cut_off = completion.stop == "length" and unfinished and not completion.forced
+        if (self.opened or completion.forced) and completion.stop == "length":
+            text = next(iter(text.split()), "")  # What follows its first word may be a draft.
         return Reply(
-            answer=text if word is None else word,
+            answer=text.strip() if word is None else word,
             marked=word is not None,
             move=move,
             unanswered="refused" if completion.stop == "refusal" else "cut off" if cut_off else None,

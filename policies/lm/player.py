@@ -124,7 +124,7 @@ class ModelPlayer(LanguagePlayer):
         ]
 
     def setup(self) -> dict[str, Any]:
-        return super().setup() | {"legal_only": self.legal_only, "max_tokens": self.format.reader.limit}
+        return super().setup() | {"legal_only": self.legal_only, "max_tokens": self.format.reader.max_sampled}
 
     def _converse(self, turn: Turn, games: Games, mask: Tensor, keys: Tensor) -> Iterator[tuple[int, Reply]]:
         converse = partial(super()._converse, turn, games, mask)

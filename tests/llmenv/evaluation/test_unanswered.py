@@ -114,6 +114,7 @@ def test_forced_answers_are_counted_in_every_part_and_marked_when_saved(force):
     counts = [found[part]["forced"] for part in ("validity", "games", "puzzles")]
     assert [*counts, found["validity"]["retries_forced"]] == ([4, 2, 1, 4] if force else [0, 0, 0, 0])
     assert found["games"]["opponent_forced"] == 0
+    assert found["validity"]["cut_off"] == (0 if force else 4)
     assert [json.loads(line)["forced"] for line in Path("saved.jsonl").read_text().splitlines()] == [force] * 4
     note = "First tries forced to answer when their reasoning budget ran out: 4"
     assert [note in text for text in shown(result)] == [force, force]

@@ -177,6 +177,14 @@ def test_an_answer_is_forced_only_once_a_reply():
     assert envs.flags(table.type("<think>"), "illegal", "forced") == (True, True)
 
 
+@pytest.mark.parametrize("force", [False, True])
+def test_forcing_answers_gives_a_model_no_more_tokens(force):
+    table = budgeted(force_answer=force)
+    most = 12 + len("<a>") + len(" Qa1xb2# </a>")
+    assert not table.type(("x" * 12 + ("" if force else "<a>")).ljust(most - 1, "y"))["illegal"].item()
+    assert table.type("y")["illegal"].item()
+
+
 def test_a_step_that_adds_a_token_stores_a_token():
     style = PromptOptions(reasoning=4000).style(Chess(), "dialogue")
     env = llmenv.make("chess", models.tokenizer(), num_envs=3, format=style)
