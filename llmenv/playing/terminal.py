@@ -99,6 +99,8 @@ def _tokens(attempt: Attempt) -> Text:
             line.append(printable(option.text), _STYLES[None])
         else:
             line.append(f" {quote(option.text)}", _STYLES[option.legal]).append(f" {option.probability:.0%}", "dim")
+    if attempt.forced:
+        line.append("  (forced to answer)", "dim")
     if attempt.rejection:
         return line.append(f"  rejected: {printable(attempt.rejection)}", "red")
     return line.append("  (legal tokens only)" if attempt.legal_only else "", "dim")

@@ -37,7 +37,8 @@ function drawReasoning(steps) {
   return steps.length > 0 && element("p.prose", {}, steps.map(word));
 }
 
-function drawAttempt({ steps, rejection, legal_only }, open) {
+function drawAttempt({ steps, rejection, legal_only, forced }, open) {
+  const remarks = [forced && "forced to answer", rejection || (legal_only && "drawn from legal tokens only")];
   const answer = steps.filter((step) => chosen(step).legal !== null);
   const written = answer.map(chosen).filter((option) => !option.ends);
   return element(
@@ -47,7 +48,7 @@ function drawAttempt({ steps, rejection, legal_only }, open) {
       "summary",
       {},
       element("span.written", {}, written.map(({ text }) => element("code", {}, visible(text)))),
-      element("span.remark", {}, rejection || (legal_only ? "drawn from legal tokens only" : "")),
+      element("span.remark", {}, remarks.filter(Boolean).join(" · ")),
     ),
     drawReasoning(steps.filter((step) => chosen(step).legal === null)),
     element("div.steps", {}, answer.map(drawStep)),

@@ -1,7 +1,7 @@
 """A local model's turn, followed token by token for people to look at."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -15,6 +15,7 @@ from llmenv.prompting.automaton import ROOT, Mode
 from llmenv.prompting.renderer import Renderer
 
 _OPTIONS = 4
+_MOST_UNSHOWN = 32  # Tokens. Text that is still broken after so many is shown as it is.
 _REASONING_STRIDE = 8  # Reasoning can be long, so it is shown this many tokens at a time.
 
 
@@ -47,6 +48,8 @@ class Attempt:
     steps: list[list[Option]] = field(default_factory=list)
     """For each token, the likeliest options. The chosen one is always among them."""
     rejection: str = ""
+    forced: bool = False
+    """Whether the answer was started for the model. The inserted text is then a step of its reasoning."""
 
 
 @dataclass
@@ -79,24 +82,40 @@ class ThoughtRecorder:
 
     def begin(self, legal_only: bool) -> None:
         self.thought.attempts.append(Attempt(legal_only))
+        self._unshown: list[int] = []
 
     def note_token(self, features: Tensor, token: Tensor) -> None:
         thought, reader, model = self.thought, self.sampler.reader, self.sampler.sampling.model
         answering = reader.answering is None or bool(reader.answering)
-        steps = thought.attempts[-1].steps
-        steps.append(self._options(features, int(token), answering))
+        attempt, decode = thought.attempts[-1], reader.lexicon.vocabulary.decode
+        if reader.forced and not attempt.forced:
+            attempt.forced, inserted = True, reader.tokens[0, reader.length - reader.forced : reader.length].tolist()
+            attempt.steps.append([Option(decode(inserted), 1.0, legal=None, ends=False, chosen=True)])
+        options = self._options(features, int(token), answering)
+        if not answering:
+            options = [replace(each, text=self._completed(int(token))) if each.chosen else each for each in options]
+        attempt.steps.append(options)
         if not thought.prompt:
-            thought.prompt = reader.lexicon.vocabulary.text(self.decoder.contexts[0])
+            thought.prompt = decode(self.decoder.contexts[0])
             thought.value = float(model.value(features)) if model.value_head.weight.any() else None
         if answering and not thought.candidates and reader.node == ROOT:
             thought.candidates = self._rank(self.decoder.contexts[0])
-        if answering or len(steps) % _REASONING_STRIDE == 0:
+        if answering or len(attempt.steps) % _REASONING_STRIDE == 0:
             self.show(thought)
 
     def end(self, move: int, rejection: str) -> None:
         self.thought.move = move
         self.thought.attempts[-1].rejection = rejection
         self.show(self.thought)
+
+    def _completed(self, token: int) -> str:
+        """The text that a token adds to running text. A character that is split among tokens comes with the last."""
+        self._unshown.append(token)
+        text = self.sampler.reader.lexicon.vocabulary.decode(self._unshown)
+        if text.endswith("\ufffd") and len(self._unshown) < _MOST_UNSHOWN:
+            return ""
+        self._unshown = []
+        return text
 
     def _options(self, features: Tensor, chosen: int, answering: bool) -> list[Option]:
         """The likeliest tokens. Unlike the mask, their `legal` knows every ending and suffix."""

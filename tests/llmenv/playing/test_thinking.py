@@ -79,6 +79,23 @@ def test_reasoning_that_never_answers_resigns():
     assert {option.legal for option in chosen(thought.attempts[0])} == {None}
 
 
+def test_reasoning_is_shown_as_it_was_written_and_a_forced_answer_is_marked(monkeypatch):
+    words = "über ♞ 思考"
+    tokens = models.tokenizer("bpe").encode(words)
+    style = Template("{position}", answer="<a>{move}</a>", reasoning=len(tokens), force_answer=True)
+    player = player_of(style, "bpe", legal_only=True)
+    sample = player.sampler.sampling.sample
+
+    def scripted(*arguments):
+        action, log_prob = sample(*arguments)
+        return torch.tensor([tokens.pop(0)]) if tokens else action, log_prob
+
+    monkeypatch.setattr(player.sampler.sampling, "sample", scripted)
+    (attempt,) = think(player, Table(Chess(), seed=0).games()).attempts
+    assert "".join(option.text for option in chosen(attempt) if option.legal is None) == f"{words}<a>"
+    assert attempt.forced and not attempt.rejection
+
+
 @pytest.mark.parametrize(
     ("format", "texts"),
     [
