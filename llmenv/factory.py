@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Sequence, Sized
 from numbers import Integral, Real
+from typing import Any
 
 import torch
 
@@ -18,6 +19,7 @@ from llmenv.games.starts import Starts, names_a_position
 from llmenv.games.styles import Style
 from llmenv.players import find_player
 from llmenv.prompting.formats import make_format
+from llmenv.prompting.options import PromptOptions
 from llmenv.prompting.turn import OnIllegal
 from llmenv.prompting.vocabulary import Tokenizer
 from llmenv.transforms import AppendToken, History, LegalMask, MoveLimit, Opponent, Prompt, Score, TokenEnv
@@ -54,6 +56,7 @@ def make(
     compile: bool = False,
     compact: bool | None = None,
     seed: int | Sequence[int] = 0,
+    **prompt: Any,
 ) -> TokenEnv:
     """A TorchRL env in which a language model plays `num_envs` games, one token a step.
 
@@ -76,17 +79,19 @@ def make(
         compile: Run each step, and each `restart`, as one compiled graph.
         compact: Compute only the rows that act, instead of keeping shapes fixed. The default is to do so on the CPU.
         seed: One for the batch, or one a row.
+        prompt: Changes to the format, such as `reasoning=2000`: the fields of `PromptOptions`.
     """
     check_counts(num_envs=num_envs, max_moves=max_moves, max_context=1 if max_context is None else max_context)
     check_rewards(penalty=penalty, result=result, material=material, legal=legal)
     rules = find_game(game, device)
+    style = PromptOptions.of(prompt).style(rules, format)
     if isinstance(tokenizer, str | os.PathLike):
         from llmenv.policies.lm.loading import load_tokenizer
 
         tokenizer = load_tokenizer(os.fspath(tokenizer))
     starts = find_starts(rules, positions, random_plies, 0 if isinstance(seed, Sized) else int(seed))
     games = Games(rules, num_envs, starts, seed=seed, capacity=2 * max_moves + 2, compact=False if compile else compact)
-    prompts = make_format(games, tokenizer, format, stop_tokens=stop_tokens)
+    prompts = make_format(games, tokenizer, style, stop_tokens=stop_tokens)
     if max_context is None and tokenizer.model_max_length < 2**30:  # One with no limit reports an enormous one.
         max_context = tokenizer.model_max_length
     append = AppendToken(games, prompts.reader, on_illegal, penalty=penalty)

@@ -17,7 +17,7 @@ from llmenv.games.games import Games
 from llmenv.games.player import Player
 from llmenv.games.styles import FEEDBACK, Style, Template
 from llmenv.prompting.completion import Completion
-from llmenv.prompting.options import refuse_force_answer
+from llmenv.prompting.options import PromptOptions, refuse_force_answer
 from llmenv.prompting.renderer import Renderer
 from llmenv.prompting.turn import Attempts, OnIllegal, Turn
 from llmenv.transforms import MoveLimit, Score
@@ -61,14 +61,16 @@ class TextEnv:
         legal: float = 0.0,
         rewards: Rewards | None = None,
         seed: int = 0,
+        **prompt: Any,
     ) -> None:
         self.batched = num_envs is not None
         rows = 1 if num_envs is None else num_envs
         check_counts(num_envs=rows, max_moves=max_moves)
         check_rewards(penalty=penalty, result=result, material=material, legal=legal)
-        refuse_force_answer(format)
         rules = find_game(game)
-        self.turn = Turn(Renderer(rules, format or default_style(rules)), rows)
+        style = PromptOptions.of(prompt).style(rules, format or default_style(rules))
+        refuse_force_answer(style)
+        self.turn = Turn(Renderer(rules, style), rows)
         starts = find_starts(rules, positions, random_plies, seed)
         self.games = games = Games(rules, rows, starts, seed=seed, capacity=2 * max_moves + 2)
         self._score = Score(games, result=result, material=material, legal=legal, rewards=rewards or {})

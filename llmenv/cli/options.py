@@ -16,15 +16,15 @@ PLAYERS = "a Hugging Face name or folder, a run folder, random, greedy, search, 
 def add_live_options(parser: argparse.ArgumentParser) -> None:
     """Those of `play` and `uci`."""
     parser.add_argument("player", metavar="PLAYER", help=PLAYERS)
-    parser.add_argument("--format", help="how a model is prompted (default: as it was trained)")
     parser.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 takes the likeliest token")
     parser.add_argument("--device", default="cpu", metavar="D", help="where a model runs: cpu, cuda or auto")
     parser.add_argument("--seed", type=int, metavar="N", help="make the players' choices repeatable")
+    add_prompt_options(parser)
 
 
 def add_prompt_options(parser: argparse.ArgumentParser) -> Callable[..., Any]:
     """Returns the function that adds more to their group."""
-    add = parser.add_argument_group("language models").add_argument
+    add = parser.add_argument_group("language models", argument_default=argparse.SUPPRESS).add_argument
     for name, field in PromptOptions.model_fields.items():
         flag, types = f"--{name.replace('_', '-')}", option_types(field)
         if bool in types:
@@ -75,6 +75,11 @@ def read_options(args: argparse.Namespace) -> dict[str, Any]:
         check_outputs([options.get(name) for name in outputs], [args.template])
         options["template"] = _read_template(Path(args.template))
     return options
+
+
+def read_prompt(args: argparse.Namespace) -> dict[str, Any]:
+    """The prompt options that were given."""
+    return {name: value for name, value in read_options(args).items() if name in PromptOptions.model_fields}
 
 
 def show(measure: Callable[[], Any], args: argparse.Namespace) -> Any:

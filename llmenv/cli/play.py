@@ -2,7 +2,7 @@
 
 import argparse
 
-from llmenv.cli.options import add_live_options
+from llmenv.cli.options import add_live_options, read_prompt
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,5 +23,5 @@ def run(args: argparse.Namespace) -> None:
 
     game = find_game(args.game or game_of(args.player) or "chess")
     side, table = find_side(game, args.color), Table(game, args.position, args.seed)
-    sampling = {"format": args.format, "temperature": args.temperature, "legal_only": args.legal_only}
-    Terminal(table, take_seats(game, args.player, args.opponent, side, device=args.device, **sampling)).run()
+    options = read_prompt(args) | {"temperature": args.temperature, "legal_only": args.legal_only}
+    Terminal(table, take_seats(game, args.player, args.opponent, side, device=args.device, **options)).run()

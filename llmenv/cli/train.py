@@ -2,6 +2,9 @@
 
 import argparse
 
+from llmenv.cli.options import add_prompt_options, read_prompt
+from llmenv.prompting.options import PromptOptions
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -17,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     budget.add_argument("--minutes", type=float, metavar="M", help="stop after M minutes, warm-up included")
     add("--checkpoint-every", type=int, metavar="N", help="steps between checkpoints")
     add("--resume", metavar="DIR", help="continue this run from its last checkpoint")
+    add_prompt_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -27,6 +31,8 @@ def run(args: argparse.Namespace) -> None:
 
     flags = {"model.name": args.model, "positions.file": args.positions}
     flags |= {name: getattr(args, name) for name in ("seed", "device", "iterations", "minutes", "checkpoint_every")}
+    fields = PromptOptions.model_fields
+    flags |= {f"prompt.{fields[name].alias or name}": value for name, value in read_prompt(args).items()}
     settings = dict(map(parse_override, args.set)) | {key: value for key, value in flags.items() if value is not None}
     result = train(args.recipe, out=args.out, settings=settings, resume=args.resume)
     if result.metrics:  # Only the main process has them.

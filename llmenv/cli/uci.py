@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from llmenv.cli.options import add_live_options
+from llmenv.cli.options import add_live_options, read_prompt
 from llmenv.common.errors import InputError
 
 
@@ -17,7 +17,7 @@ def run(args: argparse.Namespace) -> None:
     def load() -> MoveSource:
         from llmenv.playing.searcher import Searcher  # It imports torch, which a GUI's handshake cannot wait for.
 
-        return Searcher(args.player, args.format, args.temperature, args.seed, args.device)
+        return Searcher(args.player, args.temperature, args.seed, device=args.device, **read_prompt(args))
 
     if not 0 <= args.temperature <= 2:
         raise InputError(f"--temperature must be between 0 and 2, not {args.temperature}")

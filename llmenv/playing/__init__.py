@@ -1,12 +1,11 @@
 """Playing against a model: in a notebook, in a terminal, or through a chess GUI."""
 
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from llmenv.common.errors import InputError
 
 if TYPE_CHECKING:
-    from llmenv.games.styles import Style
     from llmenv.players import PlayerLike
     from llmenv.playing.widget import Board
 
@@ -19,12 +18,12 @@ def play(
     *,
     color: str = "white",
     fen: str | None = None,
-    format: "str | Style | None" = None,
     temperature: float = 1.0,
     legal_only: bool = False,
     pace: float = 0.15,
     seed: int | None = None,
     device: str = "cpu",
+    **prompt: Any,
 ) -> "Board":
     """A chess board for a notebook, on which you play `player` and see its turns token by token.
 
@@ -33,11 +32,11 @@ def play(
         opponent: Another player, to take your place while you watch.
         color: Your side, or that of `player` if it has an `opponent`.
         fen: Where the game starts. By default, the initial position.
-        format: How a model is prompted. The default is the format that it was trained on, if it says so.
         temperature, legal_only: How a model samples, until you change it beside the board.
         pace: Seconds to wait after each token, so that the eye can follow a quick model.
         seed: Makes the players' choices repeatable.
-        device: Where a model runs: `cpu`, `cuda`, `mps` or `auto`.
+        device: Where a model runs: `cpu`, `cuda` or `auto`.
+        prompt: `format`, `reasoning` and the other fields of `PromptOptions`. The default is how a model was trained.
     """
     if find_spec("anywidget") is None:
         raise ModuleNotFoundError("the board needs anywidget: install llmenv's `notebook` extra", name="anywidget")
@@ -52,6 +51,6 @@ def play(
     game = find_game("chess")
     side, table = find_side(game, color), Table(game, fen, seed)
     seats = take_seats(
-        game, player, opponent, side, format=format, temperature=temperature, legal_only=legal_only, device=device
+        game, player, opponent, side, temperature=temperature, legal_only=legal_only, device=device, **prompt
     )
     return Board(table, seats, side, pace)

@@ -2,6 +2,7 @@
 
 from concurrent.futures import CancelledError
 from threading import Event
+from typing import Any
 
 import torch
 
@@ -15,10 +16,10 @@ from llmenv.playing.table import ONE_ROW, Table
 class Searcher:
     """Chooses moves for the UCI server. It plays on in drawn positions, since the GUI decides on draws."""
 
-    def __init__(self, player: str, format: str | None, temperature: float, seed: int | None, device: str) -> None:
+    def __init__(self, player: str, temperature: float, seed: int | None, **options: Any) -> None:
         game = find_game("chess").without_claims()
         self._table = Table(game, seed=seed)
-        self._player = load_player(game, player, format=format, temperature=temperature, device=device)
+        self._player = load_player(game, player, temperature=temperature, **options)
         if "on_token" in self._player.settings:
             self.search(Record(), temperature, 0, Event())  # A model's first move is slow: make it off the clock.
 

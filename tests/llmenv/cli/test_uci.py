@@ -52,7 +52,7 @@ def sharp_move(board, rng):
 
 def converse(player, *lines):
     out = io.StringIO()
-    UciEngine(lambda: Searcher(player, None, 1.0, 0, "cpu"), out, temperature=1.0, seed=0).serve(lines)
+    UciEngine(lambda: Searcher(player, 1.0, 0), out, temperature=1.0, seed=0).serve(lines)
     return out.getvalue().splitlines()
 
 
@@ -117,7 +117,7 @@ def test_a_player_that_hangs_is_answered_for(lines):
 
     out = Out()
     engine = UciEngine(
-        lambda: Searcher(lambda games, mask: answered.wait(60) and 0, None, 1.0, 0, "cpu"), out, temperature=1.0, seed=0
+        lambda: Searcher(lambda games, mask: answered.wait(60) and 0, 1.0, 0), out, temperature=1.0, seed=0
     )
     engine.serve(lines)
     note, _, answer = out.getvalue().splitlines()

@@ -1,12 +1,13 @@
 import json
 import re
+from dataclasses import replace
 
 import chess
 import pytest
 
 import llmenv
 from llmenv.cli import main, make_parser
-from llmenv.cli.options import read_options
+from llmenv.cli.options import read_prompt
 from llmenv.games.chess import Chess
 from llmenv.integrations.trl import reward_functions
 from llmenv.policies.lm.loading import CARD, read_card
@@ -112,7 +113,8 @@ def test_a_secret_chat_option_is_refused_unseen(command, tmp_path, monkeypatch, 
     ],
 )
 def test_a_flag_a_recipe_key_and_a_keyword_give_the_same_option(flag, setting, keyword):
-    assert read_options(make_parser().parse_args(["rate", flag])).items() >= keyword.items()
+    for command in ("rate", "play", "uci", "train"):
+        assert read_prompt(make_parser().parse_args([command, "random", flag])) == keyword
     assert PromptOptions.of(keyword).given() == keyword
     assert load_recipe("connect4", dict([parse_override(f"prompt.{setting}")])).prompt.given() == keyword
 
@@ -120,8 +122,8 @@ def test_a_flag_a_recipe_key_and_a_keyword_give_the_same_option(flag, setting, k
 def test_force_answer_goes_from_a_recipe_to_the_card_and_can_be_changed_in_an_evaluation(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     settings = {"model.name": str(models.save_model(tmp_path / "base")), "prompt.format": "chat"}
-    settings |= {"prompt.reasoning": 3, "prompt.force_answer": True, "iterations": 1, "warmup.steps": 0}
-    assert main(["train", "moves", "--out=run", *flags(SMALL | settings)]) == 0
+    settings |= {"prompt.force_answer": True, "iterations": 1, "warmup.steps": 0}
+    assert main(["train", "moves", "--out=run", "--reasoning=3", *flags(SMALL | settings)]) == 0
     card = json.loads((tmp_path / "run/model" / CARD).read_text())
     assert (card["format_version"], card["format"]["force_answer"]) == (3, True)
 
@@ -136,6 +138,15 @@ def test_force_answer_goes_from_a_recipe_to_the_card_and_can_be_changed_in_an_ev
     for name, option in [("off", "--no-force-answer"), ("none", "--reasoning=0")]:
         assert {each["forced"] for each in replies(name, option)} == {False}
     assert {each["forced"] for each in replies("on", "--force-answer")} == {True}
+
+
+def test_the_envs_take_prompt_options_as_keywords():
+    options = {"format": "dialogue", "system": "Be brief.", "reasoning": 9}
+    expected = replace(Chess().formats["dialogue"], system="Be brief.", reasoning=9)
+    assert llmenv.make("chess", models.tokenizer(), **options).format.renderer.style == expected
+    assert llmenv.TextEnv(system="Be brief.").reset()[0][0] == {"role": "system", "content": "Be brief."}
+    with pytest.raises(llmenv.InputError, match="force_answer needs a local model"):
+        llmenv.TextEnv(**options, force_answer=True)
 
 
 def test_force_answer_is_refused_where_no_tokens_are_counted(tmp_path, monkeypatch, capsys):

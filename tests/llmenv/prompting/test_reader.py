@@ -14,7 +14,6 @@ import llmenv
 import llmenv.prompting.options
 from llmenv.games import Games, Starts
 from llmenv.games.chess import Chess
-from llmenv.prompting.options import PromptOptions
 from llmenv.transforms import make_format
 from tests.support import chats, envs, models
 
@@ -186,8 +185,7 @@ def test_forcing_answers_gives_a_model_no_more_tokens(force):
 
 
 def test_a_step_that_adds_a_token_stores_a_token():
-    style = PromptOptions(reasoning=4000).style(Chess(), "dialogue")
-    env = llmenv.make("chess", models.tokenizer(), num_envs=3, format=style)
+    env = llmenv.make("chess", models.tokenizer(), num_envs=3, format="dialogue", reasoning=4000)
     steps = env.rollout(20, lambda td: td.set("action", torch.tensor([5, 6, 7])))
     assert steps["next", "tokens"].shape[2] > 4000 and steps["next", "tokens"][:, :, 0].unique().tolist() == [5, 6, 7]
     assert {step["next", "tokens"].untyped_storage().nbytes() for step in steps.unbind(1)} == {3 * 4}
