@@ -12,6 +12,7 @@ from llmenv.training.config.settings import TrainConfig
 from llmenv.training.reporting.result import TrainResult
 
 _MIRRORED = " The second player sees the board, and names squares, as if it were the first."
+_WHOLE_REPLY = "print(tokenizer.decode(reply))  # Its reasoning, then any answer. `llmenv play` also keeps the budget."
 _CARD = """\
 ---
 {metadata}
@@ -39,9 +40,8 @@ tokenizer = AutoTokenizer.from_pretrained(name)
 model = AutoModelForCausalLM.from_pretrained(name)
 prompt = tokenizer({prompt!r}, add_special_tokens=False, return_tensors="pt")
 tokens = model.generate(**prompt, max_new_tokens={tokens}, do_sample=False)
-text = "".join(map(tokenizer.decode, tokens[0, prompt["input_ids"].shape[1] :]))
-move = {reading}
-print(move)
+reply = tokens[0, prompt["input_ids"].shape[1] :]
+{ending}
 ```
 
 ## Recipe
@@ -66,8 +66,7 @@ def model_card(config: TrainConfig, player: ModelPlayer, result: TrainResult) ->
     changed = {key: value for key, value in flatten(config.model_dump()).items() if value != usual.get(key)}
     tokens = player.format.reader.limit
     if renderer.closer:
-        after = f".rpartition({renderer.opener!r})[2]" if renderer.reasoning else ""
-        reading = f"text{after}.partition({renderer.closer!r})[0].strip()"
+        reading = f"text.partition({renderer.closer!r})[0].strip()"
     elif renderer.notation.prefix_free:
         first = player.format.reader.lexicon.word_of_move[game.all_legal(game.parse([None])).cpu()]
         tokens = int((player.format.reader.lexicon.spellings[first, 0] >= 0).sum(-1).max())
@@ -75,6 +74,7 @@ def model_card(config: TrainConfig, player: ModelPlayer, result: TrainResult) ->
     else:
         ends = "".join(f".replace({vocabulary.shown(stop)!r}, ' ')" for stop in vocabulary.stops)
         reading = f'(text{ends}.split() or [""])[0]'
+    ending = f'text = "".join(map(tokenizer.decode, reply))\nmove = {reading}\nprint(move)'
     return _CARD.format(
         metadata="\n".join(f"{key}: {json.dumps(value)}" for key, value in metadata.items()),
         game=game.name,
@@ -85,7 +85,7 @@ def model_card(config: TrainConfig, player: ModelPlayer, result: TrainResult) ->
         caption=result.caption().replace(config.evaluation.opponent, _public(config.evaluation.opponent)),
         prompt="".join(map(vocabulary.shown, prompt)),
         tokens=tokens,
-        reading=reading,
+        ending=_WHOLE_REPLY if renderer.reasoning else ending,
         recipe="\n".join(
             f"{key} = {json.dumps(value if key.startswith('prompt.') else _public(value))}"
             for key, value in changed.items()

@@ -1,6 +1,7 @@
 import json
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import chess
 import pytest
@@ -126,6 +127,10 @@ def test_force_answer_goes_from_a_recipe_to_the_card_and_can_be_changed_in_an_ev
     assert main(["train", "moves", "--out=run", "--reasoning=3", *flags(SMALL | settings)]) == 0
     card = json.loads((tmp_path / "run/model" / CARD).read_text())
     assert (card["format_version"], card["format"]["force_answer"]) == (3, True)
+    with monkeypatch.context() as patch:  # Reasoning that ran out is not presented as a move.
+        patch.chdir("run/model")
+        exec(Path("README.md").read_text().split("```python")[1].split("```")[0], names := {})
+    assert len(names["reply"]) and "move" not in names
 
     def replies(name, *options):
         command = ["eval", "run", "--limit=2", "--samples=2", "--attempts=1", "--temperature=0", f"--out={name}"]
