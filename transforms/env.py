@@ -171,6 +171,8 @@ class TokenEnv(TransformedEnv):
 
     def load_state_dict(self, state_dict: dict[str, Any], **options: Any) -> None:
         """Go on from the `state_dict` of an env that was made the same way. Without `starts`, its pool stays."""
+        if "failures" in state_dict.get("append", ()):
+            raise InputError("this state is from an earlier release of llmenv, and lacks the replies in progress")
         if "starts" in state_dict:
             self.games.load_pool_state(state_dict["starts"])
             self._follow_starts()

@@ -22,3 +22,12 @@ def test_an_env_goes_on_from_its_state_dict():
 def test_a_reset_refuses_a_position_that_it_would_pass_over():
     with pytest.raises(llmenv.InputError, match="cannot start from 'fen'"):
         envs.make().reset(TensorDict({"fen": "4k3/8/8/8/8/8/8/4K2R b K - 3 9"}, [1]))
+
+
+def test_a_state_without_the_replies_in_progress_is_refused_before_anything_changes():
+    env = envs.make()
+    env.reset()
+    state = env.state_dict()
+    state["append"] = {"reader": {}, **state["append"]["attempts"]}  # As the first releases had it.
+    with pytest.raises(llmenv.InputError, match="from an earlier release"):
+        env.load_state_dict(state)
