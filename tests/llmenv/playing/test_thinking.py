@@ -75,7 +75,7 @@ def test_a_model_that_runs_out_of_attempts_is_held_to_legal_tokens():
 def test_reasoning_that_never_answers_resigns():
     player = player_of(Template("{position}", answer="<a>{move}</a>", reasoning=3), attempts=1)
     thought = think(player, Table(Chess(), seed=0).games())
-    assert thought.move == NO_MOVE and "without an answer" in thought.attempts[-1].rejection
+    assert thought.move == NO_MOVE and "ran out of tokens" in thought.attempts[-1].rejection
     assert {option.legal for option in chosen(thought.attempts[0])} == {None}
 
 
