@@ -31,10 +31,6 @@ _ANY_GAME = Template(
 )
 
 
-def default_style(game: Game) -> Style:
-    return game.formats.get("dialogue", _ANY_GAME)
-
-
 class TextEnv:
     """One game, or with `num_envs` a batch, in the shape of a Gymnasium env. An observation is a list of messages.
 
@@ -68,7 +64,7 @@ class TextEnv:
         check_counts(num_envs=rows, max_moves=max_moves)
         check_rewards(penalty=penalty, result=result, material=material, legal=legal)
         rules = find_game(game)
-        style = PromptOptions.of(prompt).style(rules, format or default_style(rules))
+        style = PromptOptions.of(prompt).style(rules, format or rules.formats.get("dialogue", _ANY_GAME))
         refuse_force_answer(style)
         self.turn = Turn(Renderer(rules, style), rows)
         starts = find_starts(rules, positions, random_plies, seed)

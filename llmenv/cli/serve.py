@@ -5,7 +5,6 @@ from importlib.util import find_spec
 
 from llmenv.cli.options import PLAYERS, add_prompt_options, read_options
 from llmenv.common.errors import InputError
-from llmenv.prompting.options import PromptOptions
 
 _MOST_GAMES = 4096
 
@@ -33,11 +32,6 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("serving needs the openenv package: install llmenv's `openenv` extra")
     if not 1 <= args.max_games <= _MOST_GAMES:
         raise InputError(f"--max-games must be from 1 to {_MOST_GAMES}, not {args.max_games}")
-    from llmenv.catalog import find_game
     from llmenv.integrations.openenv import serve
-    from llmenv.text import default_style
 
-    options = read_options(args)
-    game = find_game(args.game)
-    prompt = {name: options.pop(name) for name in PromptOptions.model_fields if name in options}
-    serve(**options, format=PromptOptions.of(prompt).style(game, default_style(game)))
+    serve(**read_options(args))
