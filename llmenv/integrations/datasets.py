@@ -32,6 +32,7 @@ from llmenv.games.record import Record
 from llmenv.games.starts import MAX_GAME_POSITIONS, Starts
 from llmenv.integrations.rows import completion, prompt_rows
 from llmenv.players import game_of, open_player
+from llmenv.policies.remote import TooFewTokens
 from llmenv.prompting.options import PromptOptions, refuse_force_answer
 from llmenv.prompting.renderer import Renderer
 from llmenv.runs.folder import say
@@ -169,7 +170,7 @@ def _journalled(
         try:
             yield
         except (RunError, KeyboardInterrupt) as error:
-            if not isinstance(error, _NoMoves | BudgetSpent):
+            if not isinstance(error, _NoMoves | BudgetSpent | TooFewTokens):
                 error.add_note("run this again to go on")
             raise
         finally:
