@@ -72,7 +72,8 @@ def read_options(args: argparse.Namespace) -> dict[str, Any]:
         options["chat_options"] = dict(args.chat_options)
     if "{" not in options.get("template", "{"):
         outputs = ["out"] if args.command == "dataset" else ["save_answers", "save_games", "report", "plot"]
-        check_outputs([options.get(name) for name in outputs], [args.template])
+        folder = Path(args.out) if options.get("out") and "out" not in outputs else None
+        check_outputs([options.get(name) for name in outputs], [args.template], folder)
         options["template"] = _read_template(Path(args.template))
     return options
 
