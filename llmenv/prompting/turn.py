@@ -98,10 +98,10 @@ class Turn(Stateful):
         if not (self.opened or self.renderer.closer or move):  # In a chat without markers, the move can be anywhere.
             word = None
         text = completion.text.rpartition(self.renderer.opener)[2] if completion.forced else completion.text
-        # A model whose answer was started for it may run on to the limit, whatever its move.
-        unfinished = bool(open_mark(text)) and not move if self.opened else word is None
-        cut_off = completion.stop == "length" and unfinished and not completion.forced
-        if (self.opened or completion.forced) and completion.stop == "length":
+        cut_off = completion.stop == "length" and word is None
+        if completion.stop == "length" and (self.opened or completion.forced):
+            # A model whose answer was started for it may run on to the limit, whatever its move.
+            cut_off = bool(open_mark(text)) and not (move or completion.forced)
             text = next(iter(text.split()), "")  # What follows its first word may be a draft.
         return Reply(
             answer=text.strip() if word is None else word,
