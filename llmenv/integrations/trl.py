@@ -252,8 +252,9 @@ def _without_held_out(starts: Starts, seed: int) -> Starts:
 
 def _records(game: Game, columns: dict[str, Any]) -> tuple[Record, ...]:
     if columns.keys() >= {"start", "moves"}:
-        pairs = zip(columns["start"], columns["moves"], strict=True)
-        return tuple(Record(start or None, tuple(moves.split())) for start, moves in pairs)
+        pairs = list(zip(columns["start"], columns["moves"], strict=True))
+        records = {(start, moves): Record(start or None, tuple(moves.split())) for start, moves in set(pairs)}
+        return tuple(map(records.__getitem__, pairs))
     if game.position_name not in columns:
         raise InputError(f"the data set needs a column {game.position_name!r}, with each prompt's position")
     return tuple(map(Record, columns[game.position_name]))
