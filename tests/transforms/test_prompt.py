@@ -15,7 +15,7 @@ from tests.support.models import random_game, tokenizer
 
 OTHER_KINDS, SPACED = ["sentencepiece", "characters"], ["squares", "chessgpt", "pgn", "fen"]
 BLACK_TO_MOVE = "r3k2r/pP4pp/8/8/3pP3/8/P5pP/R3K2R b KQkq e3 0 99"
-ASK = "{side} to play {position}\n{board}\nSo far: {history}\nOptions: {legal_moves} {other}\n"
+ASK = "{side} to play {position}\n{board}\nSo far: {history}\nOptions: {legal_moves} {{other}}\n"
 
 
 def movetext(board):

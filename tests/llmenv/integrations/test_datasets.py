@@ -104,7 +104,7 @@ def test_an_endpoint_that_always_refuses_is_soon_given_up(limit, capsys):
 
 
 def test_ctrl_c_says_how_to_go_on(monkeypatch, capsys):
-    monkeypatch.setattr(datasets, "play_out", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(datasets, "play_out", lambda *_: signal.default_int_handler(signal.SIGINT, None))
     with endpoint.serve() as server:
         assert ask(server) == (130, 0)
     assert "run this again to go on" in capsys.readouterr().err
