@@ -74,7 +74,8 @@ class Automaton(NamedTuple):
 @lru_cache(maxsize=8)
 def automaton(lexicon: Lexicon, opener: str) -> Automaton:
     """`opener` is the marker that the model itself must write after its reasoning, or ""."""
-    tables = _Markers(lexicon, opener).tables() if lexicon.closer else _word_tables(lexicon)
+    moves = "\n".join(move + mark for move in lexicon.moves for mark in lexicon.marks) if lexicon.closer else ""
+    tables = _markers(opener, lexicon.closer, moves).tables(lexicon) if lexicon.closer else _word_tables(lexicon)
     states, fragments, *arrays = tables
     kind, next_state, fragment = map(torch.from_numpy, arrays)
     next_node, facts = _trie(lexicon, fragments)
@@ -103,22 +104,21 @@ def _word_tables(lexicon: Lexicon) -> Tables:
 class _Markers:
     """Works out what each letter does in each state, and from that what each token does."""
 
-    def __init__(self, lexicon: Lexicon, opener: str) -> None:
-        self.lexicon = lexicon
-        marks = MARKS if opener and not has_marks(opener + lexicon.closer) else ()
+    def __init__(self, opener: str, closer: str, moves: str) -> None:
+        self.closer, self._moves = closer, moves
+        marks = MARKS if opener and not has_marks(opener + closer) else ()
         # Each marker's letters, with the cases that each may have, and the mode that it leads to.
-        self.markers = [(list(lexicon.closer), Mode.DONE), (list(opener), Mode.ANSWERING)]
+        self.markers = [(list(closer), Mode.DONE), (list(opener), Mode.ANSWERING)]
         for texts, mode in zip(zip(*marks, strict=True), (Mode.THINKING, Mode.OUTSIDE), strict=False):
             self.markers += [([c.lower() + c.upper() for c in text], mode) for text in dict.fromkeys(texts)]
-        self._moves = "\n".join(move + mark for move in lexicon.moves for mark in lexicon.marks)
         self.letters = {letter for text, _ in self.markers for cases in text for letter in cases} | {*self._moves, " "}
         self.fragments = {Fragment(): 0}
         self._advance = cache(self._advance_markers)
         self._join = cache(self._join_fragments)
+        self._explored = self._explore()
 
-    def tables(self) -> Tables:
-        vocabulary = self.lexicon.vocabulary
-        states, by_letter = self._explore()
+    def tables(self, lexicon: Lexicon) -> Tables:
+        vocabulary, (states, by_letter) = lexicon.vocabulary, self._explored
         # What a text does in every state at once: [2, states] the next state and the fragment.
         effects = [np.stack([np.arange(len(states)), np.zeros(len(states))]).astype(np.int32)]
         known = {effects[0].tobytes(): 0}
@@ -178,7 +178,7 @@ class _Markers:
         if mode != Mode.ANSWERING:
             return MarkerState(Mode.OPENING if any(marker == 1 for marker, _ in partial) else mode, partial), Fragment()
         closing = max((size for marker, size in partial if marker == 0), default=0)
-        held = state.space + self.lexicon.closer[: state.closing] + letter
+        held = state.space + self.closer[: state.closing] + letter
         released = held[: len(held) - closing]
         text = released.rstrip() if state.begun else released.strip()
         if reached is not None:
@@ -213,6 +213,9 @@ class _Markers:
         if "\n" in joined.text or joined.text not in self._moves:
             joined = joined._replace(text=_OTHER)
         return self.fragments.setdefault(joined, len(self.fragments))
+
+
+_markers = lru_cache(maxsize=16)(_Markers)  # Tokenizers share the work on letters.
 
 
 def _trie(lexicon: Lexicon, fragments: list[Fragment]) -> tuple[np.ndarray, Tensor]:
