@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import linear
+from torch.nn.functional import embedding, linear
 
 from llmenv.policies.lm.attention import Pass, Route, implementation, routed, windows_of
 from llmenv.policies.lm.cache import Cache, Plan
@@ -62,6 +62,7 @@ class LanguageModel(nn.Module):
         self.bf16 = False
         self.slow = ""
         self._frozen_head: Tensor | None = None
+        self._sparse = False
         self.slow = why_slow(self.lm, self.max_context, self._fast_logits)
         self.bf16 = (has_bf16(self.device) and lm.dtype == torch.bfloat16) if bf16 is None else bf16
 
@@ -78,6 +79,16 @@ class LanguageModel(nn.Module):
             sdpa_kernel(_ATTENTION) if cuda else nullcontext(),
         ):
             yield
+
+    @contextmanager
+    def sparse_gradients(self) -> Iterator[None]:
+        """Give the input and output embeddings sparse gradients, where only some of their rows are used."""
+        inputs = self.lm.get_input_embeddings()
+        inputs.sparse = self._sparse = True
+        try:
+            yield
+        finally:
+            inputs.sparse = self._sparse = False
 
     def forward(self, trees: TreeBatch, nodes: Tensor, head: Callable[[Tensor], Result]) -> Result:
         """Apply `head` to the features [N, D] of `nodes` [N], which index the flattened `trees`.
@@ -157,13 +168,16 @@ class LanguageModel(nn.Module):
         if self.slow:
             return features[:, self.width :][:, tokens]
         head = self.lm.get_output_embeddings()
-        whole = isinstance(tokens, slice) and tokens.stop == self.vocabulary_size
         weight = self._in_float32(head.weight)
         if frozen:
             weight = weight.detach()
+        if isinstance(tokens, Tensor):
+            weight = embedding(tokens, weight, sparse=self._sparse)
+        elif tokens.stop != self.vocabulary_size:
+            weight = weight[tokens]
         with torch.autocast("cuda" if self.device.type == "cuda" else "cpu", enabled=False):
             bias = None if head.bias is None else head.bias[tokens].float()
-            logits = linear(features.float(), weight if whole else weight[tokens], bias)
+            logits = linear(features.float(), weight, bias)
         if self._logit_scale != 1:
             logits = logits * self._logit_scale
         return self._logit_cap * (logits / self._logit_cap).tanh() if self._logit_cap else logits

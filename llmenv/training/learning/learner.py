@@ -19,7 +19,7 @@ from llmenv.policies.lm.scoring import Scored, Steps
 from llmenv.policies.lm.weights import copy_weights, trained_weights
 from llmenv.training.config.settings import OptimizerConfig
 from llmenv.training.learning.models import blocks
-from llmenv.training.learning.optimizers import make_optimizers
+from llmenv.training.learning.optimizers import FactorisedAdam, make_optimizers
 from llmenv.training.world import World
 
 Loss = Callable[[Scored], dict[str, Tensor]]
@@ -77,7 +77,7 @@ class Learner:
             return parts["loss"] * scale
 
         self.model.zero_grad()
-        with self._sparse_embedding():
+        with self._sparse_embeddings():
             for real, rows in self._passes(steps, trees):
                 steps.backward(sampling, rows, partial(objective, real), **extras)
         if self.world.size > 1 and not self.sharded:
@@ -116,28 +116,35 @@ class Learner:
         return [(True, rows) for rows in batches] + spare
 
     @contextmanager
-    def _sparse_embedding(self) -> Iterator[None]:
-        """Use sparse gradients for a large embedding on a CPU, where allocating a dense one dominates a pass."""
-        embedding = self.model.lm.get_input_embeddings()
-        if self.sharded or not embedding.weight.is_cpu or len(embedding.weight) <= self.config.tokens_per_pass:
+    def _sparse_embeddings(self) -> Iterator[None]:
+        """Use sparse gradients for large embeddings on a CPU, where dense ones cost more than a small model's pass.
+
+        They stay sparse for an optimizer that takes them so, unless ranks must sum them.
+        """
+        if self.sharded or self.model.device.type != "cpu" or self.model.vocabulary_size <= self.config.tokens_per_pass:
             yield
             return
-        embedding.sparse = True
-        try:
+        with self.model.sparse_gradients():
             yield
-        finally:
-            embedding.sparse = False
-        if embedding.weight.grad is not None:
-            embedding.weight.grad = embedding.weight.grad.to_dense()
+        for optimizer in self.optimizers:
+            stays = isinstance(optimizer, FactorisedAdam) and self.world.size == 1
+            for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+                if weight.grad is not None and weight.grad.is_sparse:
+                    weight.grad = weight.grad.coalesce() if stays else weight.grad.to_dense()
 
     def step(self, lr: float, loss: float, output_rate: float = 1.0) -> float:
         """Apply the gradient, unless it or its `loss` is not finite. Returns its norm.
 
         The output layer's learning rate is `output_rate` times `lr`.
         """
-        norm = float(_whole(nn.utils.clip_grad_norm_(self.model.parameters(), self.config.max_grad_norm)))
+        gradients = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
+        gradients = [each.values() if each.is_sparse else each for each in gradients]
+        norm = float(_whole(nn.utils.get_total_norm(gradients)))
         if not math.isfinite(loss + norm):
             raise RunError(f"the loss ({loss:.3g}) or its gradient ({norm:.3g}) is not finite: lower the learning rate")
+        if norm > self.config.max_grad_norm:
+            for gradient in gradients:
+                gradient.mul_(self.config.max_grad_norm / norm)
         output = self.model.lm.get_output_embeddings().weight
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from llmenv.policies.lm.model import LanguageModel
+from llmenv.policies.lm.model import LanguageModel, multiplies_bf16
 from llmenv.training.config.settings import OptimizerConfig, Schedule
 
 _BETAS = (0.9, 0.99)
@@ -54,8 +55,8 @@ class FactorisedAdam(torch.optim.Optimizer):
 
     def __init__(self, embedding: nn.Parameter, features: Tensor) -> None:
         super().__init__([embedding], {"lr": 0.0})
-        self.rows = features.any(1).nonzero().flatten().to(embedding.device)
-        self.features = features.to(embedding.device)[self.rows]
+        self.features = pad(features, (0, 0, 0, len(embedding) - len(features))).to(embedding.device)
+        self.rows = self.features.any(1).nonzero().flatten()
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -68,15 +69,18 @@ class FactorisedAdam(torch.optim.Optimizer):
             state["square"] = torch.zeros_like(state["mean"])
         state["step"] += 1
         # A row that has never had a gradient would not move, and most of a large vocabulary never has one.
-        used = (weight.grad.norm(dim=1) + state["square"][:size, 0]).nonzero().flatten()
+        sparse = weight.grad if weight.grad.is_sparse else weight.grad.to_sparse(1)
+        touched, values = sparse.indices()[0], sparse.values()
+        used = state["square"][:size, 0].index_fill(0, touched, 1).nonzero().flatten()
+        own = values.new_zeros(len(used), values.shape[1]).index_copy_(0, torch.searchsorted(used, touched), values)
         rows = torch.cat([used, torch.arange(size, size + count, device=used.device)])
-        gradient = torch.cat([weight.grad[used], self.features.T @ weight.grad[self.rows]])
+        gradient = torch.cat([own, self.features[touched].T @ values])
         state["mean"][rows] = mean = state["mean"][rows].lerp_(gradient, 1 - _BETAS[0])
         state["square"][rows] = square = state["square"][rows].lerp_(gradient.square(), 1 - _BETAS[1])
         mean, square = (each / (1 - beta ** state["step"]) for each, beta in zip((mean, square), _BETAS, strict=True))
         own, shared = (mean / (square.sqrt() + 1e-8)).split([len(used), count])
         weight.index_add_(0, used, own, alpha=-_SHARED_RATE * group["lr"])
-        weight.index_add_(0, self.rows, self.features @ shared, alpha=-_SHARED_RATE * group["lr"])
+        weight.index_add_(0, self.rows, self.features[self.rows] @ shared, alpha=-_SHARED_RATE * group["lr"])
 
 
 class Muon(torch.optim.Optimizer):

@@ -232,3 +232,24 @@ def test_an_embedding_that_is_larger_than_a_pass_gets_the_same_dense_gradient(ti
         gradients.append(trainer.learner.model.lm.get_input_embeddings().weight.grad)
     assert gradients[0].any()
     torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_sparse_gradients_take_the_same_clipped_steps_as_dense_ones(tied, tmp_path):
+    for each in (models.model(models.tokenizer("bpe"), "llama", tie_word_embeddings=tied), models.tokenizer("bpe")):
+        each.save_pretrained(tmp_path)
+    settings = {"model.name": tmp_path, "model.add_tokens": True, "model.train_embeddings": True}
+    settings |= {"prompt.format": "pieces", "env.legal_only": True, "optimizer.max_grad_norm": 0.01}
+    found = []
+    for budget in (512, 4096):
+        trainer = build(**settings | WINDOWS | {"optimizer.tokens_per_pass": budget})
+        trajectory, learner = collect(trainer), trainer.learner
+        trajectory.advantage = torch.ones_like(trajectory.advantage)
+        for _ in range(2):
+            accumulate(trainer, trajectory)
+            norm = learner.step(1e-3, 0.0)
+        assert learner.model.lm.lm_head.weight.grad.is_sparse == (budget == 512)
+        gradients = [each.grad.to_dense() for each in learner.model.parameters()]
+        assert norm > 0.02 and torch.nn.utils.get_total_norm(gradients) == pytest.approx(0.01, rel=1e-4)
+        found.append((norm, learner.model.lm.lm_head.weight, learner.model.lm.get_input_embeddings().weight))
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
