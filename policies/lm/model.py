@@ -21,6 +21,7 @@ Result = TypeVar("Result")
 
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """Not cuDNN, which builds a plan for each new shape: nearly every pass has one."""
+_SHORT = 128  # On a CPU in bfloat16, flash attention's backward pass is the slower one for rows up to this length.
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -71,12 +72,13 @@ class LanguageModel(nn.Module):
         return self.lm.get_output_embeddings().weight.device
 
     @contextmanager
-    def autocast(self) -> Iterator[None]:
-        """The precision and the attention kernels in which the model runs."""
+    def autocast(self, length: int | None = None) -> Iterator[None]:
+        """The precision and the attention kernels in which the model runs, on rows of this `length` if it is known."""
         cuda = self.device.type == "cuda"
+        short = self.bf16 and length is not None and length <= _SHORT
         with (
             torch.autocast("cuda" if cuda else "cpu", torch.bfloat16, enabled=self.bf16),
-            sdpa_kernel(_ATTENTION) if cuda else nullcontext(),
+            sdpa_kernel(_ATTENTION) if cuda else sdpa_kernel(SDPBackend.MATH) if short else nullcontext(),
         ):
             yield
 
@@ -95,7 +97,7 @@ class LanguageModel(nn.Module):
 
         The head runs inside this call because sharded weights are whole only here.
         """
-        with self.autocast():
+        with self.autocast(trees.tokens.shape[1]):
             if self.slow:
                 features, _ = self.plain_pass(trees.tokens, use_cache=False)
                 return head(features.flatten(0, 1)[nodes])

@@ -63,7 +63,7 @@ def build_model(config: TrainConfig, game: Game, style: Style) -> tuple[Language
     if options.gradient_checkpointing:
         # Transformers' own switch works only in training mode, which would turn dropout on.
         for block in blocks(model):
-            block.forward = partial(_recomputed, block.forward)
+            block.forward = partial(_recomputed, model.autocast, block.forward)
     return model, tokenizer
 
 
@@ -145,7 +145,8 @@ def _add_lora(lm: Any, rank: int) -> None:
     peft.get_peft_model(lm, config)  # It changes the layers in place.
 
 
-def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _recomputed(autocast: Callable[[int], Any], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Both passes run in the model's `autocast`, as they must take the same attention kernel."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+    return checkpoint(autocast(args[0].shape[1])(partial(forward, **kwargs)), *args, use_reentrant=False)

@@ -210,6 +210,12 @@ def test_saving_memory_does_not_change_the_gradient(changes):
     torch.testing.assert_close(gradient(build(**WINDOWS | changes), trajectory), expected, atol=1e-5, rtol=1e-4)
 
 
+def test_checkpointing_recomputes_with_the_same_attention_kernel_in_bf16():
+    plain, saving = (build(**WINDOWS | {"model.gradient_checkpointing": on}, precision="bf16") for on in (False, True))
+    trajectory = collect(plain)
+    torch.testing.assert_close(gradient(saving, trajectory), gradient(plain, trajectory), atol=1e-3, rtol=1e-2)
+
+
 def test_the_update_stops_early_when_the_policy_has_moved_too_far():
     def updates(target_kl):
         trainer = build(**WINDOWS | {"ppo.epochs": 4, "ppo.minibatches": 1, "ppo.target_kl": target_kl})
