@@ -32,6 +32,15 @@ def has_bf16(device: torch.device) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
+def multiplies_bf16(device: torch.device) -> bool:
+    """Whether a product of matrices is faster in bfloat16. On Intel's cores it is so only with AMX."""
+    if device.type != "cpu":
+        return has_bf16(device)
+    features = torch.cpu.get_capabilities()
+    vectors = features.get("avx512_bf16") and "Intel" not in features.get("cpu_name", "")
+    return bool(vectors or features.get("amx_bf16"))
+
+
 class LanguageModel(nn.Module):
     """Wraps a Hugging Face causal LM, with dropout off.
 

@@ -36,10 +36,16 @@ def why_slow(lm: Any, max_context: int, fast_logits: FastLogits) -> str:
         return f"it does not take a packed or tree-shaped input ({type(error).__name__})"
 
 
+def sample_tokens(lm: Any) -> torch.Tensor:
+    """[1, 15] Always the same."""
+    ids = np.random.default_rng(0).integers(min(1000, lm.get_output_embeddings().weight.shape[0]), size=15)
+    return torch.from_numpy(ids)[None].to(lm.device)
+
+
 @torch.no_grad()
 def _agrees(lm: Any, fast_logits: FastLogits) -> bool:
     """Grow a context, roll it back and fork it, beside an unrelated row. Compare with plain passes."""
-    ids = np.random.default_rng(0).integers(min(1000, lm.get_output_embeddings().weight.shape[0]), size=15).tolist()
+    ids = sample_tokens(lm)[0].tolist()
     second = ids[:3] + ids[7:9]
     other = ids[9:]
     found = fast_logits(ids[:7], second, other)

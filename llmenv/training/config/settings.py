@@ -53,6 +53,7 @@ class ModelConfig(Config):
     context: Size = 256
     lora: Whole = 0
     add_tokens: bool | tuple[Annotated[str, Field(min_length=1)], ...] = False
+    clip_attention: bool = False
     train_embeddings: bool = True
     gradient_checkpointing: bool = False
 
@@ -284,6 +285,7 @@ class TrainConfig(Config):
             "model.lora needs a pretrained model.name": model.lora and not model.name,
             "model.add_tokens needs a pretrained model.name": model.add_tokens and not model.name,
             "model.add_tokens needs model.train_embeddings": model.add_tokens and not model.train_embeddings,
+            "model.clip_attention changes the weights that model.lora freezes": model.clip_attention and model.lora,
             "optimizer.fsdp needs optimizer.name=adamw": self.optimizer.fsdp and self.optimizer.name != "adamw",
             "a rating needs puzzles in positions.file": positions.rated and not positions.file,
             "a stage's plies are for random play: with positions.file it needs a random_share": positions.file

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from llmenv.common.errors import InputError
 from llmenv.games.game import Game
 from llmenv.games.styles import Style
+from llmenv.policies.lm.heads import clip_attention
 from llmenv.policies.lm.loading import (
     Card,
     Loaded,
@@ -24,11 +25,14 @@ from llmenv.policies.lm.loading import (
     save_adapter,
     save_model,
 )
-from llmenv.policies.lm.model import LanguageModel, has_bf16
+from llmenv.policies.lm.model import LanguageModel, has_bf16, multiplies_bf16
+from llmenv.policies.lm.probe import sample_tokens
 from llmenv.policies.lm.tiny import tiny_model, tiny_tokenizer
 from llmenv.policies.lm.tokens import add_features, add_tokens, game_tokens, token_features
 from llmenv.prompting.renderer import Renderer
 from llmenv.training.config.settings import TrainConfig
+
+_MAX_ROUNDING = 0.02  # Nats. Most models show about 0.001, and pythia-14m 0.09.
 
 
 def build_model(config: TrainConfig, game: Game, style: Style) -> tuple[LanguageModel, Any]:
@@ -45,6 +49,8 @@ def build_model(config: TrainConfig, game: Game, style: Style) -> tuple[Language
             frozen = options.lora and not options.add_tokens
             dtype = torch.bfloat16 if bf16 and frozen and has_bf16(game.device) else torch.float32
             lm, tokenizer, _, value_head = load_model(options.name, torch.device("cpu"), dtype, merge=not options.lora)
+            if options.clip_attention:
+                clip_attention(lm)
             if options.add_tokens:
                 _add_tokens(lm, tokenizer, options.add_tokens, game, style)
         else:
@@ -54,7 +60,10 @@ def build_model(config: TrainConfig, game: Game, style: Style) -> tuple[Language
         if options.lora:
             _add_lora(lm, options.lora)
         model = LanguageModel(lm.to(game.device), max_context=Renderer(game, style).context)
-    model.bf16 = bf16 or (auto and game.device.type == "cpu" and _cpu_gains(model))
+    # On a CPU, the casts of a narrow model cost what its products save.
+    model.bf16 = bf16 or (auto and model.width >= (128 if options.name else 512) and multiplies_bf16(game.device))
+    if auto and model.bf16 and options.name and lm.dtype == torch.float32:
+        model.bf16 = _rounding_divergence(model) <= _MAX_ROUNDING
     if value_head is not None:
         model.value_head.load_state_dict(value_head)
     if options.add_tokens or not options.train_embeddings:
@@ -77,11 +86,15 @@ def _add_tokens(lm: Any, tokenizer: Any, wanted: bool | Sequence[str], game: Gam
     keep_embeddings(lm)
 
 
-def _cpu_gains(model: LanguageModel) -> bool:
-    """Whether bfloat16 is faster here. Casts cost time, and Intel's cores multiply faster in it only with AMX."""
-    features = torch.cpu.get_capabilities()
-    vectors = features.get("avx512_bf16") and "Intel" not in features.get("cpu_name", "")
-    return model.width >= 512 and bool(vectors or features.get("amx_bf16"))
+@torch.no_grad()
+def _rounding_divergence(model: LanguageModel) -> float:
+    """The mean KL divergence between the model's predictions in float32 and in bfloat16, which it is left in."""
+    (tokens,), found = sample_tokens(model.lm).tolist(), []
+    for model.bf16 in (False, True):
+        features = model.features([tokens[: end + 1] for end in range(len(tokens))], len(tokens) ** 2)
+        found.append(model.logits(features, slice(model.vocabulary_size)).log_softmax(1))
+    exact, rounded = found
+    return float((exact.exp() * (exact - rounded)).sum(1).mean())
 
 
 def blocks(model: LanguageModel) -> list[nn.Module]:
