@@ -43,7 +43,8 @@ def make_optimizers(
     others: list[dict[str, Any]] = [{"params": group, "weight_decay": 0.0} for group in groups if group]
     options: dict[str, Any] = {"betas": _BETAS, "weight_decay": config.weight_decay, "fused": True}
     if config.name == "muon":
-        return [Muon(matrices, config.weight_decay), torch.optim.AdamW(others, **options), *factorised]
+        dtype = torch.bfloat16 if multiplies_bf16(model.device) else torch.float32
+        return [Muon(matrices, config.weight_decay, dtype), torch.optim.AdamW(others, **options), *factorised]
     return [torch.optim.AdamW([{"params": matrices}, *others], **options), *factorised]
 
 
@@ -89,8 +90,9 @@ class Muon(torch.optim.Optimizer):
     `torch.optim.Muon` always iterates in bfloat16, which is many times slower on CPUs without it.
     """
 
-    def __init__(self, matrices: list[nn.Parameter], weight_decay: float, momentum: float = 0.9) -> None:
-        super().__init__(matrices, {"lr": 0.0, "weight_decay": weight_decay, "momentum": momentum})
+    def __init__(self, matrices: list[nn.Parameter], weight_decay: float, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__(matrices, {"lr": 0.0, "weight_decay": weight_decay, "momentum": _BETAS[0]})
+        self.dtype = dtype
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -102,7 +104,7 @@ class Muon(torch.optim.Optimizer):
                     average.lerp_(weight.grad, 1 - group["momentum"])
                     by_shape[weight.shape].append((weight, weight.grad.lerp(average, group["momentum"])))
             for shape, pairs in by_shape.items():
-                updates = _orthogonalise(torch.stack([direction for _, direction in pairs]))
+                updates = _orthogonalise(torch.stack([direction for _, direction in pairs]).to(self.dtype))
                 for (weight, _), update in zip(pairs, updates, strict=True):
                     weight.mul_(1 - group["lr"] * group["weight_decay"])
                     weight.add_(update, alpha=-group["lr"] * 0.2 * max(shape) ** 0.5)
