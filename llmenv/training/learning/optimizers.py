@@ -70,8 +70,7 @@ class FactorisedAdam(torch.optim.Optimizer):
             state["square"] = torch.zeros_like(state["mean"])
         state["step"] += 1
         # A row that has never had a gradient would not move, and most of a large vocabulary never has one.
-        sparse = weight.grad if weight.grad.is_sparse else weight.grad.to_sparse(1)
-        touched, values = sparse.indices()[0], sparse.values()
+        touched, values = _rows_of(weight.grad)
         used = state["square"][:size, 0].index_fill(0, touched, 1).nonzero().flatten()
         own = values.new_zeros(len(used), values.shape[1]).index_copy_(0, torch.searchsorted(used, touched), values)
         rows = torch.cat([used, torch.arange(size, size + count, device=used.device)])
@@ -82,6 +81,14 @@ class FactorisedAdam(torch.optim.Optimizer):
         own, shared = (mean / (square.sqrt() + 1e-8)).split([len(used), count])
         weight.index_add_(0, used, own, alpha=-_SHARED_RATE * group["lr"])
         weight.index_add_(0, self.rows, self.features[self.rows] @ shared, alpha=-_SHARED_RATE * group["lr"])
+
+
+def _rows_of(gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """[N] The rows that a gradient has, and [N, D] their values. `to_sparse` would take far longer."""
+    if gradient.is_sparse:
+        return gradient.indices()[0], gradient.values()
+    rows = gradient.norm(dim=1).nonzero().flatten()
+    return rows, gradient[rows]
 
 
 class Muon(torch.optim.Optimizer):
