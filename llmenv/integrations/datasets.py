@@ -225,26 +225,15 @@ def _within_budget(examples: Examples, written: Written) -> Examples:
 
 def _new_examples(source: str, examples: Examples, limit: int | None, written: Written, endless: bool) -> Examples:
     """The examples whose positions are neither repeated nor held out. It counts them all in `written`."""
-    seen: set[int] = set()
     barren = 0
     for starts, moves, solutions in examples:
-        new = []
         keys = noise.mix(starts.game.fingerprint(starts.state), starts.state.turn).tolist()
-        for row, (key, held_out) in enumerate(zip(keys, is_held_out(starts).tolist(), strict=True)):
-            if len(seen) == limit:
-                break
-            written.held_out += held_out
-            written.repeated += key in seen
-            if not held_out and key not in seen:
-                seen.add(key)
-                new.append(row)
-        if new:
+        if new := written.admit(keys, is_held_out(starts).tolist(), limit):
             yield Batch(starts.take(torch.tensor(new)), moves[new], solutions and [solutions[row] for row in new])
-        written.rows = len(seen)
         barren = 0 if new else barren + 1
-        if len(seen) == limit or (endless and barren > MOVES):  # A small game runs out of positions.
+        if written.rows == limit or (endless and barren > MOVES):  # A small game runs out of positions.
             break
-    if not seen:
+    if not written.rows:
         raise RunError(f"{source} gave no move in any position that is not held out")
 
 

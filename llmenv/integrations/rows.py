@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +37,21 @@ class Written:
     """Why there are fewer rows than were asked for, if the cost was the cause."""
     options: dict[str, Any] = field(default_factory=dict)
     """The prompt options under which the env takes the completions."""
+    _seen: set[int] = field(default_factory=set, repr=False, compare=False)
+
+    def admit(self, keys: Iterable[int], held_out: Iterable[bool], limit: int | None) -> list[int]:
+        """Count candidates until there are `limit` rows. Returns the places of those that are new and not held out."""
+        new = []
+        for place, (key, is_held) in enumerate(zip(keys, held_out, strict=True)):
+            if self.rows == limit:
+                break
+            self.held_out += is_held
+            self.repeated += key in self._seen
+            if not is_held and key not in self._seen:
+                self._seen.add(key)
+                self.rows += 1
+                new.append(place)
+        return new
 
 
 def prompt_rows(renderer: Renderer, starts: Starts) -> list[dict[str, Any]]:

@@ -97,7 +97,6 @@ def training_items(
     """Batches of up to `size` items in all, none repeated or held out. It counts them all in `written`."""
     if positions and not task.uses_positions:
         raise InputError(f"{task.name} has its own questions, so it takes no positions")
-    seen: set[int] = set()
     barren = 0
     for starts in _starts(game, size or _BATCH, positions, seed, written) if task.uses_positions else [Starts.of(game)]:
         items = task.items(starts)
@@ -106,22 +105,12 @@ def training_items(
         else:
             items = [items[row] for row in _shuffled(len(items), seed).tolist()]
             held_out = is_held_out(Starts.of(game, [item.position for item in items])).tolist()
-        new = []
-        for item, is_held in zip(items, held_out, strict=True):
-            if len(seen) == size:
-                break
-            key = hash((item.prompt, item.answer))
-            written.held_out += is_held
-            written.repeated += key in seen
-            if not is_held and key not in seen:
-                seen.add(key)
-                new.append(item)
-        if new:
-            yield new
-        written.rows, barren = len(seen), 0 if new else barren + len(starts)
-        if len(seen) == size or (not positions and barren >= _PATIENCE):
+        if new := written.admit([hash((item.prompt, item.answer)) for item in items], held_out, size):
+            yield [items[place] for place in new]
+        barren = 0 if new else barren + len(starts)
+        if written.rows == size or (not positions and barren >= _PATIENCE):
             break
-    if not seen:
+    if not written.rows:
         raise InputError(f"the task {task.name} has no question in any position that is not held out")
 
 
