@@ -43,6 +43,8 @@ def load_recipe(recipe: str | Path, overrides: Mapping[str, Any]) -> TrainConfig
         base = {key: value for key, value in base.items() if key.removeprefix("positions.") not in _SHARES}
         if not stated.get("positions.random_share"):  # Random play keeps the plies that suit the base.
             base["positions.plies"] = _FILE_PLIES
+    if stated.get("prompt.format") and "prompt.format" not in base:  # It replaces the base's own prompt.
+        base = {key: value for key, value in base.items() if not key.startswith("prompt.")}
     return _settings(_overlay(base, own), overrides, str(recipe))
 
 

@@ -129,3 +129,8 @@ def test_no_reasoning_is_a_setting_except_in_version_1(tmp_path, version, expect
     for config in (load_recipe(path, {}), validate(stored, {}, ""), validate(stored, {"prompt.reasoning": 0}, "")):
         assert config.prompt.reasoning == expected
     assert load_recipe(path, {"prompt.reasoning": 0}).prompt.given() == {"reasoning": 0}
+
+
+def test_a_format_replaces_the_prompt_of_a_recipe_that_names_none():
+    assert load_recipe("puzzles", {"prompt.format": "fen"}).prompt.given() == {"format": "fen"}
+    assert load_recipe("chat", {"prompt.format": "chat"}).prompt.template.startswith("Moves:")
