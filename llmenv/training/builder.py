@@ -246,8 +246,6 @@ class _Builder:
         if not config.file:
             source = self._scored_source(seed)
         elif holds_completions(path):
-            if config.traces:
-                raise InputError(f"{path} holds completions of its own, which warmup.traces cannot add to")
             source = TextFile(path, encoder, self.pools, config.batch, self.model.max_context, seed, self.skips)
             self.remarks.append(source.summary())
             held_out = source.held_out
@@ -256,7 +254,7 @@ class _Builder:
             source = GameFile(game, path, self.pools, env.format.grows, self.skips)
             self.remarks.append(source.summary())
             held_out = source.sample(source.held_out, 256, seed=0) if source.held_out and not config.traces else []
-        if config.traces:
+        if config.traces and not isinstance(source, TextFile):
             source = Traced(source, encoder, config.traces, self._seat(config.teacher) if config.teacher else None)
         warmup = Warmup(learner, source, env.format, config.batch, seed)
         if held_out:

@@ -100,7 +100,8 @@ def test_each_epoch_has_each_row_once_but_none_with_a_held_out_position(base, tm
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
 def test_a_data_set_of_traces_is_taught_and_resumes_exactly(base, tmp_path, suffix):
     write_dataset("mates", str(out := tmp_path / f"a.{suffix}"), limit=24, traces="short", format="chat", reasoning=200)
-    first, second = (build(**{"model.name": base, "warmup.file": out} | THINKS) for _ in range(2))
+    settings = {"model.name": base, "warmup.file": out, "warmup.traces": "long"}  # The file's own traces count.
+    first, second = (build(**settings | THINKS) for _ in range(2))
     first.warmup.update(0, 0.0)
     second.warmup.load_state_dict(deepcopy(first.warmup.state_dict()))
     assert second.warmup.update(1, 0.0) == first.warmup.update(1, 0.0)
