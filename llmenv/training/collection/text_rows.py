@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from sys import intern
 from typing import Any, NamedTuple
 
 from llmenv.common.errors import InputError
@@ -22,6 +23,8 @@ class TextRow(NamedTuple):
     """One for each message that is taught."""
     position: str
     """What the row says its position is, or nothing."""
+    options: str
+    """The prompt options as JSON, in a row that llmenv made."""
 
 
 def holds_completions(path: Path) -> bool:
@@ -38,7 +41,7 @@ def read_completions(path: Path, position_name: str, skips: Skips) -> Iterator[T
     def parse(row: Fields | InputError) -> TextRow:
         if isinstance(row, InputError):
             raise row
-        return TextRow(_exchanges(row), cell(row, position_name))
+        return TextRow(_exchanges(row), cell(row, position_name), _own_options(row))
 
     def scan(text: Text) -> Scan:
         table = _table(text)
@@ -52,6 +55,10 @@ def read_completions(path: Path, position_name: str, skips: Skips) -> Iterator[T
         rows = Scan(enumerate(_parquet_rows(path), 1), lambda _, row: parse(row), "prompt and completion")
         return rows.parse_all(str(path), skips)
     return Records(path, scan, skips)
+
+
+def _own_options(row: Fields) -> str:
+    return intern(cell(row, "options")) if cell(row, column_key("format_version")) else ""
 
 
 def _table(text: Text) -> TextTable | None:
@@ -91,7 +98,8 @@ def _exchanges(row: Fields) -> list[Exchange]:
 
 def _messages(value: Any, name: str) -> Conversation:
     if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
-        raise InputError(f"'{name}' must be a list of messages, each with a role and a content")
+        kinds = "a list" if name == "messages" else "a text, or a list"
+        raise InputError(f"'{name}' must be {kinds} of messages, each with a role and a content")
     messages = []
     for each in value:
         if (role := str(each.get("role")).lower()) not in _ROLES:

@@ -1,6 +1,9 @@
 """Text for the warm-up: a file's prompts and completions, or traces that are written as they are needed."""
 
+import json
+import math
 import random
+from contextlib import suppress
 from functools import lru_cache
 from itertools import compress
 from pathlib import Path
@@ -14,8 +17,10 @@ from llmenv.games import noise
 from llmenv.games.games import Games
 from llmenv.games.player import BasePlayer
 from llmenv.games.starts import Starts
+from llmenv.games.styles import Style, Template
 from llmenv.policies.traces import check_style, write_traces
 from llmenv.prompting.exchange import Encoded, Exchange, ExchangeEncoder, as_reasoning
+from llmenv.prompting.options import PromptOptions
 from llmenv.prompting.turn import Turn
 from llmenv.training.collection.examples import TargetSource
 from llmenv.training.collection.positions import Pools
@@ -42,6 +47,8 @@ class TextFile(TargetSource):
         self.game = encoder.renderer.game.without_claims().to("cpu")
         rows = sample(read_completions(path, self.game.position_name, skips), MAX_ROWS, seed=0)
         random.Random(0).shuffle(rows)
+        self._check_options({row.options for row in rows} - {""})
+        self._sampled = len(rows) == MAX_ROWS
         aside = {repr(row.exchanges[0].prompt) for row in rows[: min(_SAMPLE, len(rows) // 20)]}
         train = [row for row in rows if repr(row.exchanges[0].prompt) not in aside]
         self.rows = _one_each(train or rows)
@@ -63,9 +70,9 @@ class TextFile(TargetSource):
 
     def summary(self) -> str:
         first = (
-            f"Warm-up on {len(self.rows):,} completions, {len(self.rows) / self.batch:,.0f} steps an epoch; "
-            f"{len(self.held_out):,} more measure held_out_loss. A file of over {MAX_ROWS:,} rows is sampled uniformly."
-        )
+            f"Warm-up on {len(self.rows):,} completions, {math.ceil(len(self.rows) / self.batch):,} steps an epoch; "
+            f"{len(self.held_out):,} more measure held_out_loss."
+        ) + f" They are from a uniform sample of {MAX_ROWS:,} rows." * self._sampled
         return " ".join([first, *self._remarks])
 
     def _shuffled(self, epoch: int) -> list[int]:
@@ -82,18 +89,37 @@ class TextFile(TargetSource):
         usable = set(compress(positions, self.pools.usable(Starts.of(self.game, positions)))) if positions else set()
         return [usable.issuperset(each) for each in shown]
 
+    def _check_options(self, stored: set[str]) -> None:
+        """Refuse rows that llmenv made for other prompts or answers than the run's, unless some rows are for those."""
+        made = {}
+        for text in sorted(stored):
+            with suppress(InputError, ValueError, TypeError):  # A function or a template is stored only in outline.
+                made[text] = _asking(PromptOptions.of(json.loads(text)).style(self.game))
+        if made and len(made) == len(stored) and _asking(self.encoder.renderer.style) not in made.values():
+            raise InputError(
+                f"{self.path}: its rows were made with the prompt options {min(made)}, so the run would be taught "
+                "other prompts or answers than it plays with: give the run those options, or the data set the run's"
+            )
+
     def _check(self, rows: list[TextRow]) -> list[str]:
         """Remarks on a sample. Refuses a file of which the run could use little."""
         unseen = list(compress(rows, self._unseen(rows)))
         if not unseen:
             raise InputError(f"{self.path}: all of {len(rows)} sampled rows show positions that are held out")
-        encoded = self.encoder([row.exchanges[0] for row in unseen])
+        try:
+            encoded = self.encoder([row.exchanges[0] for row in unseen])
+        except InputError as error:
+            raise InputError(f"{self.path}: its rows cannot be written in the model's tokens: {error}") from None
         check_budget(encoded, self.encoder.renderer.reasoning, str(self.path))
         long = sum(len(each.prompt) + len(each.completion) > self.limit for each in encoded)
         if 2 * long > len(encoded):
             raise InputError(f"{self.path}: most examples are longer than the context of {self.limit:,} tokens")
+        opener = self.encoder.renderer.opener.strip()
+        unmarked = sum(opener not in row.exchanges[0].completion for row in unseen)
+        remarks = [f"Warning: most completions lack {opener!r}, with which the run's answers begin."]
+        remarks *= bool(self.encoder.renderer.reasoning) and 2 * unmarked > len(unseen)
         causes = {"show held-out positions": len(rows) - len(unseen), f"have over {self.limit:,} tokens": long}
-        return [f"About {n / len(rows):.1%} {cause}, and are left out." for cause, n in causes.items() if n]
+        return remarks + [f"About {n / len(rows):.1%} {cause}, and are left out." for cause, n in causes.items() if n]
 
 
 class Traced(TargetSource):
@@ -143,6 +169,13 @@ def check_budget(examples: list[Encoded], budget: int, source: str) -> None:
         )
 
 
+def _asking(style: Style) -> object:
+    """What decides a first prompt and its answer."""
+    return (
+        (style.text, style.system, style.chat, style.notation, style.answer) if isinstance(style, Template) else style
+    )
+
+
 def _likely_tokens(examples: list[Encoded], encoder: ExchangeEncoder) -> set[int]:
     """Those of the completions, and the added ones, which learn together and so are easily taken for one another."""
     added = encoder.vocabulary.tokenizer.added_tokens_decoder
@@ -150,7 +183,7 @@ def _likely_tokens(examples: list[Encoded], encoder: ExchangeEncoder) -> set[int
 
 
 def _one_each(rows: list[TextRow]) -> list[TextRow]:
-    return [TextRow([exchange], row.position) for row in rows for exchange in row.exchanges]
+    return [row._replace(exchanges=[exchange]) for row in rows for exchange in row.exchanges]
 
 
 def _text_of(exchange: Exchange) -> str:

@@ -108,6 +108,22 @@ def test_a_data_set_of_traces_is_taught_and_resumes_exactly(base, tmp_path, suff
     assert first.validator.extra["held_out_loss"]() > 0
 
 
+@pytest.mark.parametrize(
+    "other", [{"prompt.notation": "uci"}, {"prompt.answer": " Play {move}."}, {"prompt.text": "Board {pieces}"}]
+)
+def test_a_data_set_that_was_made_for_other_prompts_or_answers_is_refused(base, tmp_path, other):
+    options = write_dataset("mates", str(out := tmp_path / "a.jsonl"), limit=4, traces="short").options
+    settings = {f"prompt.{name}": value for name, value in options.items()} | {"model.name": base, "warmup.file": out}
+    assert "Warning" not in build(**settings).warmup.source.summary()
+    with pytest.raises(InputError, match=r'made with the prompt options \{"format": "fen", "answer"'):
+        build(**settings | other)
+
+
+def test_other_text_without_the_answers_marker_gets_a_warning(base, tmp_path):
+    trainer = on_rows(base, tmp_path, [{"prompt": "a", "completion": "Hm. I play e4."}], **THINKS)
+    assert "most completions lack '<answer>'" in trainer.warmup.source.summary()
+
+
 def test_traces_that_are_written_in_the_run_end_in_a_mate(base):
     settings = {"warmup.traces": "short", "warmup.teacher": "search", "warmup.temperature": 0.01}
     trainer = build(**{"model.name": base, "positions.mate_share": 1} | settings | THINKS)
