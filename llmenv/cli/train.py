@@ -1,6 +1,7 @@
 """Fine-tune a model with PPO, and compare it before and after."""
 
 import argparse
+import shlex
 
 from llmenv.cli.options import add_prompt_options, read_prompt
 from llmenv.prompting.options import PromptOptions
@@ -38,4 +39,6 @@ def run(args: argparse.Namespace) -> None:
     if result.metrics:  # Only the main process has them.
         console = Console(markup=False, highlight=False)
         console.print(result)
-        console.print(f"The model is in {result.folder / 'model'}. Try: llmenv play {result.folder}", soft_wrap=True)
+        start = ["--opponent", "random", "--position", result.position] if result.position else []
+        command = shlex.join(["llmenv", "play", str(result.folder), *start])
+        console.print(f"The model is in {result.folder / 'model'}. Try: {command}", soft_wrap=True)

@@ -275,7 +275,8 @@ class Trainer:
             self._save()  # First, so that nothing is lost if the evaluation is cut short.
             self._evaluate("ppo")
         self._save()
-        result = TrainResult(self.folder.path, progress.scores, self.monitor.history, self.config.evaluation)
+        history, position = self.monitor.history, self.validator.example()
+        result = TrainResult(self.folder.path, progress.scores, history, self.config.evaluation, position)
         self._save_model("model", result)
         self.monitor.plot()
         for shortfall in progress.shortfalls(self.config):

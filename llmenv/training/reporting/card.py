@@ -26,11 +26,11 @@ Trained with llmenv from {origin}, in the format `{format}`. It writes one move 
 
 {table}
 
-{caption} In games, only tokens that continue a legal move were sampled.
+{caption}{masked}
 
 ## Play a move
 
-This asks for the first move. Nothing holds the answer to the legal ones here; `llmenv play MODEL --legal-only` does.
+This asks for {move}. Nothing holds the answer to the legal ones here; `llmenv play MODEL --legal-only` does.
 
 ```python
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -58,7 +58,7 @@ def model_card(config: TrainConfig, player: TokenPlayer, result: TrainResult) ->
     """The model card as Markdown, without local paths, endpoints or secrets."""
     renderer, game = player.renderer, player.game
     vocabulary = player.format.reader.lexicon.vocabulary
-    (prompt,) = player.prompts(Starts.of(game))
+    (prompt,) = player.prompts(Starts.of(game, [result.position]))
     base = _public(config.model.name)
     metadata = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["llmenv", game.name]}
     metadata |= {"base_model": base} if base and not Path(config.model.name).exists() else {}
@@ -68,7 +68,7 @@ def model_card(config: TrainConfig, player: TokenPlayer, result: TrainResult) ->
     if renderer.closer:
         reading = f"text.partition({renderer.closer!r})[0].strip()"
     elif renderer.notation.prefix_free:
-        first = player.format.reader.lexicon.word_of_move[game.all_legal(game.parse([None])).cpu()]
+        first = player.format.reader.lexicon.word_of_move[game.all_legal(game.parse([result.position])).cpu()]
         tokens = int((player.format.reader.lexicon.spellings[first, 0] >= 0).sum(-1).max())
         reading = "text"
     else:
@@ -83,6 +83,8 @@ def model_card(config: TrainConfig, player: TokenPlayer, result: TrainResult) ->
         mirrored=_MIRRORED if renderer.notation.mirrored else "",
         table=result.table().markdown(),
         caption=result.caption().replace(config.evaluation.opponent, _public(config.evaluation.opponent)),
+        masked=" In games, only tokens that continue a legal move were sampled." * bool(config.evaluation.games),
+        move=f"a move in `{result.position}`" if result.position else "the first move",
         prompt="".join(map(vocabulary.shown, prompt)),
         tokens=tokens,
         ending=_WHOLE_REPLY if renderer.reasoning else ending,

@@ -25,6 +25,8 @@ class TrainResult:
     metrics: list[dict[str, Any]] = field(repr=False)
     """The lines of `metrics.jsonl`."""
     _evaluation: EvaluationConfig = field(repr=False)
+    position: str | None = field(default=None, repr=False)
+    """An unseen won ending to try the model in, if it was measured on those."""
 
     @property
     def player(self) -> str:

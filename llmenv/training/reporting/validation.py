@@ -21,7 +21,7 @@ from llmenv.games.puzzle import Puzzle
 from llmenv.policies.lm.token_player import TokenPlayer
 from llmenv.training.collection.positions import held_out_starts
 from llmenv.training.collection.puzzles import solver_positions
-from llmenv.training.config.settings import EvaluationConfig
+from llmenv.training.config.settings import ENDGAMES, EvaluationConfig
 
 
 class Validator:
@@ -53,6 +53,14 @@ class Validator:
         parts = [self.positions, self._openings] if self.config.endgames else []
         parts += [solver_positions(self.positions.game, self.puzzles)] if self.puzzles else []
         return torch.cat([torch.zeros(0, dtype=torch.int64), *(each.game.fingerprint(each.state) for each in parts)])
+
+    def example(self) -> str | None:
+        """A position to try the model in: None for the initial one, or else a won ending with the first side to move."""
+        if not self.config.endgames:
+            return None
+        game = self.positions.game
+        starts = solver_positions(game, self.puzzles) if self.config.puzzles == ENDGAMES else self.positions
+        return game.describe(starts.state.take(starts.state.turn.long().argmin()[None]))[0]
 
     @torch.no_grad()
     def __call__(self, games_file: Path | None = None) -> dict[str, float]:

@@ -274,6 +274,14 @@ def test_the_model_card_has_the_measures_and_a_snippet_that_plays_a_legal_move(f
     assert chess.Board().parse_san(names["move"].rpartition(":")[2].removeprefix("P"))
 
 
+def test_the_card_of_a_run_on_endings_asks_in_one(tmp_path):
+    settings = {"model.format": "pieces", "evaluation.endgames": True, "evaluation.puzzles": "endgames"}
+    result = train(tmp_path, settings=settings | {"iterations": 1})
+    board, card = chess.Board(result.position), (tmp_path / "model/README.md").read_text()
+    assert board.turn == chess.WHITE and len(board.piece_map()) <= 4
+    assert f"`{result.position}`" in card and f"k{chess.square_name(board.king(chess.BLACK))}" in card
+
+
 def test_a_line_of_progress_counts_its_own_step(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("llmenv.training.reporting.monitor._PAUSE", 0)
     train(tmp_path, settings={"iterations": 2, "warmup.steps": 1})
