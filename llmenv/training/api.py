@@ -106,6 +106,8 @@ def train(
         folder.path = world.broadcast(folder.path)
         if (checkpoint := read_checkpoint(folder, world)) is not None:
             trainer.load_state_dict(*checkpoint)
+            steps, iterations = trainer.progress.warmup_steps, trainer.progress.iterations
+            remarks.append(f"Resuming after warm-up step {steps:,} and iteration {iterations:,}.")
         if world.main:
             folder.write({_RECIPE: config.model_dump() | {_GIVEN: given, _FINGERPRINTS: fingerprints}})
         folder.resume_hint = resume_hint("train", folder.path, needing_consent(_in_use(config)), in_python=bool(given))

@@ -285,7 +285,7 @@ class TrainConfig(Config):
             "model.lora needs a pretrained model.name": model.lora and not model.name,
             "model.add_tokens needs a pretrained model.name": model.add_tokens and not model.name,
             "model.add_tokens needs model.train_embeddings": model.add_tokens and not model.train_embeddings,
-            "model.clip_attention changes the weights that model.lora freezes": model.clip_attention and model.lora,
+            "LoRA keeps the weights as they are: set model.clip_attention=false": model.clip_attention and model.lora,
             "optimizer.fsdp needs optimizer.name=adamw": self.optimizer.fsdp and self.optimizer.name != "adamw",
             "a rating needs puzzles in positions.file": positions.rated and not positions.file,
             "a stage's plies are for random play: with positions.file it needs a random_share": positions.file

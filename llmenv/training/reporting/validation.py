@@ -55,7 +55,7 @@ class Validator:
         return torch.cat([torch.zeros(0, dtype=torch.int64), *(each.game.fingerprint(each.state) for each in parts)])
 
     def example(self) -> str | None:
-        """A position to try the model in: None for the initial one, or else a won ending with the first side to move."""
+        """Where to try the model: None for the initial position, or a won ending with the first side to move."""
         if not self.config.endgames:
             return None
         game = self.positions.game
