@@ -33,7 +33,7 @@ def _clip(heads: int, projection: nn.Linear, _: object, output: Tensor) -> Tenso
     largest = (query @ key.mT).abs().amax((1, 2)) / size**0.5
     factor = torch.where(largest > _LIMIT, _TARGET / largest, 1).sqrt()
     scale = torch.stack([factor, factor, torch.ones_like(factor)], 1).flatten().repeat_interleave(size)
-    projection.weight *= scale[:, None]
+    projection.weight.mul_(scale[:, None])
     if projection.bias is not None:
-        projection.bias *= scale
+        projection.bias.mul_(scale)
     return output * scale
