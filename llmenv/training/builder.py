@@ -251,7 +251,11 @@ class _Builder:
             held_out = source.held_out
         else:
             game = self.game.without_claims().to("cpu")
-            source = GameFile(game, path, self.pools, env.format.grows, self.skips)
+            try:
+                source = GameFile(game, path, self.pools, env.format.grows, self.skips)
+            except InputError as error:
+                why = "it was read as games or puzzles, since it has no 'messages', 'prompt' or 'completion'"
+                raise InputError(f"{error} ({why})") from None
             self.remarks.append(source.summary())
             held_out = source.sample(source.held_out, 256, seed=0) if source.held_out and not config.traces else []
         if config.traces and not isinstance(source, TextFile):

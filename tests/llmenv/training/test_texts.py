@@ -138,6 +138,7 @@ def test_traces_that_are_written_in_the_run_end_in_a_mate(base):
     ("row", "settings", "message"),
     [
         ({"prompt": "a"}, {}, "line 1: a row needs 'prompt' and 'completion'"),
+        ({"text": "a"}, {}, "a.jsonl: .* has no 'messages', 'prompt' or 'completion'"),
         ({"messages": [said("user", "a")]}, {}, "line 1: no message from the assistant"),
         ({"messages": [said("tool", "a")]}, {}, "line 1: a role in 'messages' is 'tool'"),
         ({"prompt": "a", "completion": "b\ud800"}, {}, "line 1: 'completion' holds half"),
