@@ -94,7 +94,9 @@ def _settings(values: Mapping[str, Any], overrides: Mapping[str, Any], source: s
     try:
         return TrainConfig(**nested).model_copy(update={"format_version": FORMAT_VERSION})
     except ValidationError as error:
-        problem = error.errors()[0]
+        # Each type that a setting may have reports a fault, and the deepest is from the type that was meant.
+        first = error.errors()[0]["loc"][:2]
+        problem = max((each for each in error.errors() if each["loc"][:2] == first), key=lambda each: len(each["loc"]))
     key, cause = ".".join(map(str, problem["loc"][:2])), problem["msg"].removeprefix("Value error, ")
     if key == "positions.stages" and len(problem["loc"]) > 3:
         raise bad(key, f"stage {int(problem['loc'][2]) + 1} of {key}: {problem['loc'][3]}: {cause}")

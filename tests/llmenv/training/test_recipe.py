@@ -34,6 +34,7 @@ def test_a_file_builds_on_its_base(tmp_path, encoding, end):
         ("lr = 1", "did you mean warmup.lr or ppo.lr"),
         ("[ppo]\nlr = nan", "finite"),
         ("[ppo]\nenvs = true", "cannot be true or false"),
+        ('[model]\nadd_tokens = [""]', "at least 1 character"),
         ("[ppo]\nenvs = 12", "multiple of ppo.group"),
         ("minutes = 1\niterations = 1", "not both"),
         ("format_version = 3", "newer llmenv"),
