@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from difflib import get_close_matches
 from hashlib import blake2b
 from itertools import chain
 from pathlib import Path
@@ -74,6 +75,8 @@ def write_dataset(
     _check(out, limit, [source, opponent, positions, teacher])
     is_file = os.path.isfile(source)  # noqa: PTH113
     generates = source in GENERATORS and not Path(source).exists()
+    if not generates and (close := get_close_matches(source, GENERATORS, 1, 0.8)) and not Path(source).exists():
+        raise InputError(f"there is no source {quote(source)} (did you mean {close[0]}?)")
     if teacher is not None and not (traces or generates):
         raise InputError(f"a teacher is for traces, or for the sources {' and '.join(GENERATORS)}")
     if generates and (positions or opponent != "random"):

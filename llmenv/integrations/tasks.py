@@ -104,7 +104,10 @@ def training_items(
             held_out = is_held_out(starts)[[item.index for item in items]].tolist()
         else:
             items = [items[row] for row in _shuffled(len(items), seed).tolist()]
-            held_out = is_held_out(Starts.of(game, [item.position for item in items])).tolist()
+            try:
+                held_out = is_held_out(Starts.of(game, [item.position for item in items])).tolist()
+            except InputError as error:
+                raise InputError(f"the task {task.name} has a bad {game.position_name}: {error}") from None
         if new := written.admit([hash((item.prompt, item.answer)) for item in items], held_out, size):
             yield [items[place] for place in new]
         barren = 0 if new else barren + len(starts)

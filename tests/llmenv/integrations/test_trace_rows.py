@@ -97,6 +97,7 @@ def test_a_users_function_writes_the_traces():
         ("puzzle.csv --teacher=search", "is for traces"),
         ("puzzle.csv --style=short", "needs --traces"),
         ("mates --positions=puzzle.csv", "makes its own positions"),
+        ("mate", "did you mean mates"),
         ("--task=legal --traces", "--traces does not go with --task"),
         ("--task=legal --task=board", "one --task"),
         ("--task=legal --format=fen", "chat or left out"),
@@ -125,6 +126,12 @@ def test_a_tasks_rows_are_new_and_not_held_out():
     Path("quiz.csv").write_text("prompt,answer,fen\n" + "".join(f"Is {fen} won?,yes,{fen}\n" for fen in fens))
     assert len(kept) < 40 and {row["fen"] for row in rows("--task=quiz.csv")} == kept
     assert {row["fen"] for row in rows("--task=legal", "--positions=quiz.csv")} == kept
+
+
+def test_a_question_that_cannot_be_checked_against_the_held_out_positions_is_refused(capsys):
+    Path("quiz.csv").write_text("prompt,answer,fen\nWho wins?,White,8/8/8 w\n")
+    assert main(["dataset", "--task=quiz.csv", "--out=a.jsonl"]) == 2
+    assert re.search("the task quiz has a bad fen.*8/8/8 w", capsys.readouterr().err)
 
 
 def test_trl_gets_prompts_and_a_reward_for_a_mix_of_tasks():
