@@ -41,10 +41,9 @@ class TrainResult:
             return []
         tries = config.positions * config.samples
         variety = Estimate(scores["variety"], config.positions)
-        rows = [
-            Measure("Legal at first try", Rate(round(scores["legal_rate"] * tries), tries, config.positions)),
-            Measure(f"Distinct legal moves in {config.samples} samples", variety, ".2f"),
-        ]
+        rows = [Measure("Legal at first try", Rate(round(scores["legal_rate"] * tries), tries, config.positions))]
+        if config.samples > 1:
+            rows.append(Measure(f"Distinct legal moves in {config.samples} samples", variety, ".2f"))
         if count := int(scores.get("puzzles", 0)):
             rows.append(Measure("Puzzles solved", Rate(round(scores["puzzle_rate"] * count), count)))
         for key in ("wins", "draws", "losses") if "wins" in scores else ():
@@ -78,6 +77,8 @@ class TrainResult:
             "material_lead": (f"Material lead after {moves} moves", "{:+.1f}"),
             "material_margin": ("  give or take (95%)", "{:.1f}"),
         }
+        if samples == 1:  # These would repeat the legal rates.
+            del labels["variety"], labels["cool_variety"]
         columns = list(self.scores.values())
         rows = [
             [label, *(pattern.format(column[key]) for column in columns)]

@@ -237,6 +237,12 @@ def test_the_last_evaluation_is_written_once_and_needs_no_games(tmp_path):
     assert (tmp_path / "best" / "model.safetensors").exists()
 
 
+def test_variety_is_shown_only_with_several_samples(tmp_path):
+    result = train(tmp_path, settings={"evaluation.samples": 1, "iterations": 0})
+    assert "Distinct legal" not in result.table().html() + repr(result.measures())
+    assert "Distinct moves in all" in result.table().html()
+
+
 def test_compare_sets_a_run_beside_an_evaluation(tmp_path):
     result = train(tmp_path, settings={"evaluation.games": 2, "evaluation.moves": 2})
     headings, rows = compare(result, random=llmenv.evaluate("random", limit=4)).table()
