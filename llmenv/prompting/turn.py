@@ -44,7 +44,7 @@ class Turn(Stateful):
         self.conversations: list[Conversation] = [[] for _ in range(rows)]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"conversations": [list(map(tuple, each)) for each in self.conversations]}
+        return {"conversations": [[tuple(message) for message in each] for each in self.conversations]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.conversations = [[Message(*message) for message in each] for each in state["conversations"]]
