@@ -1,4 +1,4 @@
-"""Makes text and images safe to embed in a message or a page."""
+"""Makes text, counts and images fit to embed in a message or a page."""
 
 from base64 import b64encode
 
@@ -11,6 +11,10 @@ def printable(text: str) -> str:
 def quote(text: str, width: int = 40) -> str:
     """The start of the text, printable and in quotes."""
     return f"'{printable(text[:width])}{'…' if len(text) > width else ''}'"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def svg_url(svg: bytes) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from llmenv.common.quoting import printable
+from llmenv.common.quoting import counted, printable
 from llmenv.common.result_table import ResultTable
 from llmenv.common.skill import RATING_SCALE
 from llmenv.common.statistics import Estimate, Rate
@@ -162,7 +162,7 @@ def validity_section(validity: Validity) -> Section:
     }
     rows = _rows("validity", found, attempts=validity.attempts, samples=samples)
     rows += [labelled("validity.rewards.*", each, name) for name, each in validity.rewards.items()]
-    about = f"{_count(validity.positions, 'position')} × {_count(samples, 'sample')}"
+    about = f"{counted(validity.positions, 'position')} × {counted(samples, 'sample')}"
     rates = {
         "Why first tries fail": validity.reasons,
         "Legal by ply": validity.by_ply,
@@ -189,7 +189,7 @@ def match_section(match: Match, material: bool) -> Section:
         "accuracy": match.accuracy,
     }
     rows = _rows("games", found) + [labelled("games.rewards.*", each, name) for name, each in match.rewards.items()]
-    about = f"{len(match.played):,} against {match.opponent}, up to {_count(match.max_moves, 'move')}"
+    about = f"{len(match.played):,} against {match.opponent}, up to {counted(match.max_moves, 'move')}"
     return _section("Games", about, rows, {"How games end": match.endings})
 
 
@@ -208,7 +208,7 @@ def puzzle_section(puzzles: Puzzles) -> Section:
     }
     about = f"{puzzles.solved:,} of {puzzles.total:,} solved"
     if puzzles.samples > 1:
-        about += f", in {_count(len(puzzles.due), 'puzzle')} × {puzzles.samples:,} samples"
+        about += f", in {counted(len(puzzles.due), 'puzzle')} × {puzzles.samples:,} samples"
     return _section("Puzzles", about, rows, rates)
 
 
@@ -247,7 +247,3 @@ def _section(title: str, about: str, rows: list[Measure], rates: Mapping[str, Ma
         name: [Measure(printable(key[:40]), rate) for key, rate in group.items()] for name, group in rates.items()
     }
     return Section(title, about, rows, breakdowns)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -13,6 +13,7 @@ import torch
 from llmenv.common.errors import InputError
 from llmenv.common.files.records import sample
 from llmenv.common.files.skips import Skips
+from llmenv.common.quoting import counted
 from llmenv.games import noise
 from llmenv.games.games import Games
 from llmenv.games.player import BasePlayer
@@ -69,8 +70,9 @@ class TextFile(TargetSource):
         return _likely_tokens(self._usable(self.rows[: 8 * _SAMPLE]), self.encoder)
 
     def summary(self) -> str:
+        epoch = counted(math.ceil(len(self.rows) / self.batch), "step")
         first = (
-            f"Warm-up on {len(self.rows):,} completions, {math.ceil(len(self.rows) / self.batch):,} steps an epoch; "
+            f"Warm-up on {counted(len(self.rows), 'completion')}, {epoch} an epoch; "
             f"{len(self.held_out):,} more measure held_out_loss."
         ) + f" They are from a uniform sample of {MAX_ROWS:,} rows." * self._sampled
         return " ".join([first, *self._remarks])

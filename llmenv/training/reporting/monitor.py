@@ -10,6 +10,7 @@ from typing import Any
 from rich.console import Console
 from torch import nn
 
+from llmenv.common.quoting import counted
 from llmenv.runs.folder import RunFolder
 from llmenv.runs.signals import uninterrupted
 from llmenv.training.config.settings import TrainConfig
@@ -77,7 +78,7 @@ class Monitor:
 
     def introduce(self, config: TrainConfig, model: nn.Module, remarks: list[str]) -> None:
         size = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-        budget = f"{config.iterations} iterations" if config.minutes is None else f"{config.minutes:g} minutes"
+        budget = f"{config.minutes:g} minutes" if config.iterations is None else counted(config.iterations, "iteration")
         name = config.model.name or "the built-in model"
         first = f"Training {name} ({size / 1e6:.1f}M weights) for {budget}, in {self.folder.path}"
         self.say("\n".join([first, *remarks]))

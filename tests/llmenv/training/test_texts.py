@@ -75,6 +75,12 @@ def test_the_loss_is_that_of_plain_passes_over_the_completions_alone(base, tmp_p
     assert trainer.warmup.update(0, 0.0)["loss"] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.parametrize(("rows", "told"), [(1, "1 completion, 1 step an"), (3, "3 completions, 2 steps an")])
+def test_the_run_says_how_long_an_epoch_is(base, tmp_path, rows, told):
+    trainer = on_rows(base, tmp_path, [{"prompt": "Move:", "completion": " e4"}] * rows, **{"warmup.batch": 2})
+    assert told in trainer.warmup.source.summary()
+
+
 def test_a_thought_that_the_chat_template_opens_is_not_taught_again():
     tokenizer = deepcopy(models.tokenizer("bpe"))
     tokenizer.chat_template = models.CHAT.replace("[assistant]\n{% endif", "[assistant]\n<think>\n{% endif")
