@@ -129,7 +129,7 @@ class _Builder:
         collector = self._collector(env, opponents)
         ppo = PPO(config.ppo, learner, env.format.reader.lexicon, config.env.legal_only, self.loss)
         if config.ppo.shortlist:
-            if env.format.renderer.reasoning and not (warmup and warmup.source.tokens()):
+            if env.format.renderer.reasoning and not (warmup and warmup.source.tokens):
                 raise InputError("with reasoning, ppo.shortlist needs a warm-up on text, whose tokens it lists")
             ppo.restrict(collector.policy.sampling, warmup.tokens if warmup else set())
         trainer = Trainer(

@@ -3,6 +3,7 @@
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from hashlib import blake2b
 from pathlib import Path
 from sys import intern
@@ -58,6 +59,7 @@ class TargetSource(Stateful, ABC):
     @abstractmethod
     def draw(self, seed: int) -> Targets | list[Encoded]: ...
 
+    @cached_property
     def tokens(self) -> set[int]:
         """The tokens that a model is likely to write once it has learnt this text."""
         return set()

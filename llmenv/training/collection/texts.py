@@ -4,7 +4,7 @@ import json
 import math
 import random
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import compress
 from pathlib import Path
 
@@ -66,6 +66,7 @@ class TextFile(TargetSource):
             found += self._usable([self.rows[self._order(epoch)[place]] for epoch, place in places])
         return found
 
+    @cached_property
     def tokens(self) -> set[int]:
         return _likely_tokens(self._usable(self.rows[: 8 * _SAMPLE]), self.encoder)
 
@@ -74,8 +75,9 @@ class TextFile(TargetSource):
         first = (
             f"Warm-up on {counted(len(self.rows), 'completion')}, {epoch} an epoch; "
             f"{len(self.held_out):,} more measure held_out_loss."
-        ) + f" They are from a uniform sample of {MAX_ROWS:,} rows." * self._sampled
-        return " ".join([first, *self._remarks])
+        )
+        sampled = [f"They are from a uniform sample of {MAX_ROWS:,} rows."] if self._sampled else []
+        return " ".join([first, *sampled, *self._remarks])
 
     def _shuffled(self, epoch: int) -> list[int]:
         return random.Random(f"{self.seed} {epoch}").sample(range(len(self.rows)), len(self.rows))
@@ -157,6 +159,7 @@ class Traced(TargetSource):
         ]
         return self.encoder(exchanges)
 
+    @cached_property
     def tokens(self) -> set[int]:
         return _likely_tokens(self._sample, self.encoder)
 

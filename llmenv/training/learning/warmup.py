@@ -89,7 +89,7 @@ class Warmup:
     @cached_property
     def tokens(self) -> set[int]:
         """The tokens that it teaches, by a sample."""
-        return self.source.tokens().union(*self._spellings)
+        return self.source.tokens.union(*self._spellings)
 
     def finish(self) -> None:
         self._unused = None
