@@ -24,6 +24,14 @@ def mix(key: Tensor, counter: Tensor | int) -> Tensor:
     return x ^ (x >> 31)
 
 
+def derive(seed: int, *counters: int) -> int:
+    """A seed for one purpose."""
+    key = torch.tensor(signed(seed))
+    for counter in counters:
+        key = mix(key, int(counter))
+    return int(key) % 2**63
+
+
 def below(key: Tensor, bound: Tensor | int) -> Tensor:
     """An integer in [0, bound) for each key, and 0 where the bound is 0."""
     return ((key & 0x7FFFFFFF) * bound) >> 31

@@ -22,6 +22,7 @@ from llmenv.evaluation.outputs import check_outputs
 from llmenv.evaluation.settings import Settings
 from llmenv.games import noise
 from llmenv.games.game import Game
+from llmenv.games.held_out import is_held_out
 from llmenv.games.player import BasePlayer, Reply
 from llmenv.games.starts import MAX_GAME_POSITIONS, Starts
 from llmenv.games.task_files import TaskLike, find_task
@@ -35,7 +36,6 @@ from llmenv.prompting.options import PromptOptions
 from llmenv.runs.folder import say
 from llmenv.runs.journal import Account, BudgetSpent, Journal
 from llmenv.runs.resuming import without_connection
-from llmenv.training.collection.positions import is_held_out
 
 FORMAT_VERSION = 2
 JOURNAL_VERSION = 1

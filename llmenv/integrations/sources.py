@@ -12,10 +12,10 @@ from llmenv.games import noise
 from llmenv.games.game import NO_MOVE, Game
 from llmenv.games.games import Games
 from llmenv.games.match import play_out
+from llmenv.games.noise import derive
 from llmenv.games.player import BasePlayer
 from llmenv.games.record import Record
 from llmenv.games.starts import Starts
-from llmenv.training.collection.positions import derive
 
 GENERATORS = {"endgames": Starts.endgames, "mates": Starts.mates}
 MOVES = 100  # In a teacher's game.

@@ -11,11 +11,12 @@ from llmenv.common.errors import InputError
 from llmenv.common.files.text import FilePath
 from llmenv.factory import check_counts
 from llmenv.games.game import Game
+from llmenv.games.held_out import is_held_out
+from llmenv.games.noise import derive
 from llmenv.games.starts import Starts
 from llmenv.games.task import Item, Task
 from llmenv.games.task_files import TaskLike, find_task
 from llmenv.integrations.rows import Written
-from llmenv.training.collection.positions import derive, is_held_out
 
 if TYPE_CHECKING:
     from datasets import Dataset

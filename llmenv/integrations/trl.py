@@ -17,6 +17,8 @@ from llmenv.common.files.skips import Skips
 from llmenv.common.files.text import FilePath
 from llmenv.factory import check_counts, check_rewards, make, move_limit
 from llmenv.games.game import Game
+from llmenv.games.held_out import is_held_out
+from llmenv.games.noise import derive
 from llmenv.games.record import Record
 from llmenv.games.starts import Starts
 from llmenv.games.styles import Style, Template
@@ -29,7 +31,7 @@ from llmenv.prompting.completion import Completion
 from llmenv.prompting.options import refuse_force_answer
 from llmenv.prompting.renderer import Renderer, find_style
 from llmenv.prompting.turn import Turn
-from llmenv.training.collection.positions import Pools, derive, is_held_out
+from llmenv.training.collection.positions import Pools
 from llmenv.training.config.settings import PositionsConfig
 from llmenv.transforms import rewards as built_in
 from llmenv.transforms.env import TokenEnv

@@ -16,6 +16,7 @@ from llmenv.common.files.skips import Skips
 from llmenv.common.options import parse_options
 from llmenv.factory import make
 from llmenv.games.game import Game
+from llmenv.games.noise import derive
 from llmenv.games.player import BasePlayer
 from llmenv.games.starts import Starts
 from llmenv.games.styles import Template
@@ -37,7 +38,7 @@ from llmenv.training.collection.collectors import Collector, GroupCollector, Win
 from llmenv.training.collection.examples import GameFile, ScoredGames, ScoredPositions, Targets, TargetSource
 from llmenv.training.collection.graph import GraphRollout
 from llmenv.training.collection.opponents import League, Opponents
-from llmenv.training.collection.positions import Pools, Purpose, derive
+from llmenv.training.collection.positions import Pools, Purpose
 from llmenv.training.collection.puzzles import measured_puzzles, rated_starts
 from llmenv.training.collection.rollout import Rollout
 from llmenv.training.collection.served import ServerRollout, ServerWindows

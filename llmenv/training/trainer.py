@@ -11,13 +11,14 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from llmenv.games.noise import derive
 from llmenv.games.starts import Starts
 from llmenv.policies.server import ServerError
 from llmenv.runs.folder import RunFolder
 from llmenv.runs.signals import Interrupts
 from llmenv.training.collection.collectors import Collector
 from llmenv.training.collection.opponents import Opponents
-from llmenv.training.collection.positions import Pools, Purpose, derive
+from llmenv.training.collection.positions import Pools, Purpose
 from llmenv.training.collection.trajectory import Trajectory, join
 from llmenv.training.config.settings import TrainConfig
 from llmenv.training.generator import Batch, Generator

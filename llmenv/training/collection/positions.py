@@ -1,6 +1,5 @@
-"""A run's training positions and its held-out positions."""
+"""A run's training positions."""
 
-from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
 from enum import IntEnum
@@ -14,15 +13,14 @@ from llmenv.common.files.skips import Skips
 from llmenv.games import noise
 from llmenv.games.game import NO_MOVE, Game
 from llmenv.games.games import Games
+from llmenv.games.held_out import is_held_out
+from llmenv.games.noise import derive
 from llmenv.games.starts import Starts, winning_moves
 from llmenv.policies.players import GreedyPlayer
 from llmenv.training.config.settings import PositionsConfig
 
-MAX_ENDINGS = 20_000
-"""The most won endings, or mates in one, that a run is measured on."""
 _FROM_FILE = 32_768  # Positions kept from a file: a uniform sample, if it has more.
 _DRAWS = 64  # Of a pool, until one has a position that is not held out.
-_HELD_OUT = 8  # One position in so many.
 
 
 class Purpose(IntEnum):
@@ -33,51 +31,6 @@ class Purpose(IntEnum):
     GAMES = 2
     SHUFFLE = 3
     COMPLETIONS = 4
-
-
-def derive(seed: int, *counters: int) -> int:
-    """A seed for one purpose."""
-    key = torch.tensor(noise.signed(seed))
-    for counter in counters:
-        key = noise.mix(key, int(counter))
-    return int(key) % 2**63
-
-
-def is_held_out(starts: Starts) -> Tensor:
-    """[N] Whether each start is kept out of training. The game's initial position never is.
-
-    It depends on the position alone, so that no order of moves, move number or seed can bring one in.
-    """
-    game = starts.game
-    keys = game.fingerprint(starts.state)
-    return (noise.below(noise.mix(keys, 0), _HELD_OUT) == 0) & (keys != game.fingerprint(game.parse([None])))
-
-
-def held_out_starts(game: Game, plies: tuple[int, int] | None, count: int) -> Starts:
-    """The held-out set, which is the same for every run: from random play, or won endings if `plies` is None."""
-    if plies is None:
-        return held_out_endings(Starts.endgames, game, count)
-    starts = Starts.random(game, plies, count=2 * _HELD_OUT * max(count, 32), seed=derive(0, -1))
-    unseen = is_held_out(starts).nonzero().flatten()[:count]
-    if not len(unseen):
-        raise InputError(f"evaluation.plies = {list(plies)} leaves no position to hold out")
-    return starts.take(unseen)
-
-
-def held_out_endings(draw: Callable[..., Starts], game: Game, count: int) -> Starts:
-    """The first `count` distinct held-out positions that `Starts.endgames` or `Starts.mates` gives for a fixed seed."""
-    if count > MAX_ENDINGS:
-        raise InputError(f"a run is measured on at most {MAX_ENDINGS:,} won endings, not {count:,}")
-    size = _HELD_OUT * (count + count // 5 + 8)
-    while True:
-        starts = draw(game, count=size, seed=derive(0, -1))
-        starts = starts.where(is_held_out(starts))
-        first: dict[int, int] = {}
-        for row, key in enumerate(starts.game.fingerprint(starts.state).tolist()):
-            first.setdefault(key, row)
-        if len(first) >= count:
-            return starts.take(torch.tensor(list(first.values())[:count]))
-        size *= 2
 
 
 class Pools:

@@ -11,9 +11,9 @@ from llmenv.common.files.records import sample
 from llmenv.common.files.skips import Skips
 from llmenv.games import noise
 from llmenv.games.game import Game
+from llmenv.games.held_out import held_out_mates, is_held_out
 from llmenv.games.puzzle import Puzzle
-from llmenv.games.starts import Starts, winning_moves
-from llmenv.training.collection.positions import held_out_endings, is_held_out
+from llmenv.games.starts import Starts
 from llmenv.training.config.settings import ENDGAMES, TrainConfig
 
 _READ = 12  # Puzzles for each that is measured, so that enough of them are held out.
@@ -28,10 +28,7 @@ def measured_puzzles(game: Game, config: TrainConfig, skips: Skips) -> list[Puzz
     if not source:
         return []
     if source == ENDGAMES:
-        mates = held_out_endings(Starts.mates, game, count)
-        words = game.notation(game.plain).words
-        solved = zip(mates.records(), winning_moves(mates.game, mates.state).tolist(), strict=True)
-        return [Puzzle(str(number), start, (words[move],)) for number, (start, move) in enumerate(solved)]
+        return held_out_mates(game, count)
     puzzles = sample(game.read_puzzles(Path(source), skips), _READ * max(count, 32), seed=0)
     starts = Starts.of(game, [puzzle.position for puzzle in puzzles])
     keys, held_out = starts.game.fingerprint(starts.state), is_held_out(starts)

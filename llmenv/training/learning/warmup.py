@@ -10,6 +10,7 @@ from torch import Tensor
 
 from llmenv.common.errors import InputError
 from llmenv.games.games import Games
+from llmenv.games.noise import derive
 from llmenv.policies.lm.sampling import Sampling
 from llmenv.policies.lm.scoring import Scored
 from llmenv.policies.lm.trie import PrefixTrie
@@ -17,7 +18,6 @@ from llmenv.prompting.exchange import Encoded
 from llmenv.prompting.formats import Format, make_format
 from llmenv.prompting.vocabulary import padded
 from llmenv.training.collection.examples import Targets, TargetSource
-from llmenv.training.collection.positions import derive
 from llmenv.training.collection.trajectory import Trajectory
 from llmenv.training.learning.learner import Learner
 

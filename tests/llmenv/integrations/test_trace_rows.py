@@ -9,10 +9,10 @@ from llmenv import InputError
 from llmenv.cli import main
 from llmenv.games import Question, Starts, Task
 from llmenv.games.chess import Chess
+from llmenv.games.held_out import is_held_out
 from llmenv.integrations.datasets import write_dataset
 from llmenv.integrations.tasks import task_dataset, task_reward
 from llmenv.prompting.options import PromptOptions
-from llmenv.training.collection.positions import is_held_out
 from tests.support import chats, envs
 
 GAME = Chess()

@@ -9,8 +9,8 @@ from llmenv import InputError, Template, every_reply
 from llmenv.cli import main
 from llmenv.games import Starts
 from llmenv.games.chess import Chess
+from llmenv.games.held_out import held_out_starts, is_held_out
 from llmenv.integrations.trl import dataset, game_reward, reward_functions, rollout_func
-from llmenv.training.collection.positions import held_out_starts, is_held_out
 from tests.support import chats, models
 
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")

@@ -5,8 +5,9 @@ from llmenv import InputError
 from llmenv.common.files.skips import Skips
 from llmenv.games import Starts
 from llmenv.games.chess import Chess
+from llmenv.games.held_out import held_out_starts
 from llmenv.policies import rewards
-from llmenv.training.collection.positions import Pools, held_out_starts
+from llmenv.training.collection.positions import Pools
 from llmenv.training.config.settings import PositionsConfig
 from tests.support.runs import build
 

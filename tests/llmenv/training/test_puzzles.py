@@ -11,7 +11,7 @@ import torch
 import llmenv
 from llmenv.games import Starts
 from llmenv.games.chess import Chess
-from llmenv.training.collection.positions import held_out_endings, is_held_out
+from llmenv.games.held_out import held_out_endings, is_held_out
 from tests.support.runs import SMALL, WINDOWS, build, outcome
 
 MATES = {"positions.mate_share": 1, "evaluation.puzzles": "endgames", "model.format": "pieces"}

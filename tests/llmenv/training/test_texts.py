@@ -11,11 +11,11 @@ import llmenv
 from llmenv.common.errors import InputError
 from llmenv.games import Starts
 from llmenv.games.chess import Chess
+from llmenv.games.held_out import is_held_out
 from llmenv.integrations.datasets import write_dataset
 from llmenv.prompting.chat import Message
 from llmenv.prompting.exchange import Exchange, ExchangeEncoder
 from llmenv.prompting.turn import Turn
-from llmenv.training.collection.positions import is_held_out
 from tests.support import models
 from tests.support.runs import PIPELINE, build
 
