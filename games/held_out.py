@@ -1,6 +1,7 @@
 """Positions that training never starts from, and the fixed sets of them that models are measured on."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -11,9 +12,16 @@ from llmenv.games.game import Game
 from llmenv.games.puzzle import Puzzle
 from llmenv.games.starts import Starts, winning_moves
 
+ENDGAMES = "endgames"
+"""In place of a file: the held-out won endings, or as puzzles their mates in one."""
 MAX_ENDINGS = 20_000
-"""The most won endings, or mates in one, that a run is measured on."""
+"""The most won endings, or mates in one, that a model is measured on."""
 _HELD_OUT = 8  # One position in so many.
+
+
+def names_endgames(source: object) -> bool:
+    """Whether `source` is the word `ENDGAMES`, with no file of that name in the working directory."""
+    return isinstance(source, str) and source == ENDGAMES and not Path(source).is_file()
 
 
 def is_held_out(starts: Starts) -> Tensor:
@@ -40,7 +48,7 @@ def held_out_starts(game: Game, plies: tuple[int, int] | None, count: int) -> St
 def held_out_endings(draw: Callable[..., Starts], game: Game, count: int) -> Starts:
     """The first `count` distinct held-out positions that `Starts.endgames` or `Starts.mates` gives for a fixed seed."""
     if count > MAX_ENDINGS:
-        raise InputError(f"a run is measured on at most {MAX_ENDINGS:,} won endings, not {count:,}")
+        raise InputError(f"a model is measured on at most {MAX_ENDINGS:,} won endings, not {count:,}")
     size = _HELD_OUT * (count + count // 5 + 8)
     while True:
         starts = draw(game, count=size, seed=noise.derive(0, -1))

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--strict", action="store_true", help="stop at a bad record instead of skipping it")
 
     add = parser.add_argument_group("validity").add_argument
-    add("--positions", metavar="FILE", help="PGN, FEN lines, EPD or a table (default: random play)")
+    add("--positions", metavar="FILE", help="PGN, FEN lines, EPD, a table, or endgames (default: random play)")
     add("--plies", type=_range, metavar="LOW-HIGH", help="how far into games positions lie (random play: 0-80)")
     add("--samples", type=int, metavar="K", help="first tries a position (8; engines and endpoints: 1); 0 skips them")
 
@@ -29,10 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("games and puzzles").add_argument
     add("--games", type=int, metavar="N", help="games to play, half with each colour")
     add("--opponent", metavar="PLAYER", help="default: random")
-    add("--openings", metavar="FILE", help="where games start (default: after four random plies)")
-    add("--color", metavar="C", help="alternate (default), or mover: always the side to move in an opening")
+    add("--openings", metavar="FILE", help="where games start, or endgames (default: after four random plies)")
+    add("--color", metavar="C", help="alternate (default), or mover: always the side to move, as in endgames")
     add("--max-moves", type=int, metavar="N", help="the player's moves before a game is cut (default: 200)")
-    add("--puzzles", metavar="FILE", help="Lichess puzzles, or EPD with bm or am")
+    add("--puzzles", metavar="FILE", help="Lichess puzzles, EPD with bm or am, or endgames for mates in one")
     add("--puzzle-samples", type=int, metavar="K", help="tries of each puzzle, for pass@k (default: 1)")
 
 

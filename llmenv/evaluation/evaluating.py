@@ -4,17 +4,15 @@ import os
 from collections.abc import Iterable
 from contextlib import ExitStack, closing, suppress
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 from typing import Any
 
 from llmenv.catalog import find_device, find_game
 from llmenv.common.errors import InputError
-from llmenv.common.files.records import sample
 from llmenv.common.files.skips import Skips
 from llmenv.common.files.text import FilePath
 from llmenv.common.limits import MAX_ANSWERS, memory_advice
 from llmenv.common.quoting import printable
-from llmenv.evaluation.inputs import find_openings, find_positions
+from llmenv.evaluation.inputs import find_openings, find_positions, find_puzzles
 from llmenv.evaluation.matches import play_match
 from llmenv.evaluation.outputs import check_outputs
 from llmenv.evaluation.puzzles import solve_puzzles
@@ -74,9 +72,7 @@ def _measure(stored: RunOptions) -> tuple[Evaluation, Run]:
     positions = find_positions(no_claims, settings, skips) if uses_positions else None
     questions = [Questions.of(task, positions.starts if positions else None, settings) for task in tasks]
     openings = find_openings(game, settings, skips) if settings.games else None
-    puzzles = None
-    if settings.puzzles:
-        puzzles = sample(game.read_puzzles(Path(settings.puzzles), skips), settings.limit, settings.seed)
+    puzzles = find_puzzles(game, settings.puzzles, settings, skips) if settings.puzzles else None
 
     with ExitStack() as stack:
         engine = stack.enter_context(closing(game.open_engine(settings.engine))) if settings.engine else None

@@ -8,11 +8,15 @@ from typing import NamedTuple
 import torch
 
 from llmenv.common.errors import InputError
+from llmenv.common.files.records import sample
 from llmenv.common.files.skips import Skips
+from llmenv.common.files.text import FilePath
 from llmenv.common.limits import MAX_ROWS
 from llmenv.common.sampling import reservoir
 from llmenv.evaluation.settings import Settings
 from llmenv.games.game import Game
+from llmenv.games.held_out import MAX_ENDINGS, held_out_mates, held_out_starts, names_endgames
+from llmenv.games.puzzle import Puzzle
 from llmenv.games.starts import ANY_PLY, Starts, choose_records, holds_games, names_a_position
 
 _POSITIONS, _RANDOM_PLIES = 200, (0, 80)
@@ -40,7 +44,9 @@ def find_positions(game: Game, settings: Settings, skips: Skips) -> Positions:
         return Positions(Starts.random(game, plies, count=limit or _POSITIONS, seed=seed + _STREAM))
     if names_a_position(source):
         source = [str(source)]
-    if isinstance(source, Starts):
+    if names_endgames(source):
+        starts = held_out_starts(game, None, limit or _POSITIONS)
+    elif isinstance(source, Starts):
         starts = source.take(torch.tensor(reservoir(range(len(source)), limit, seed), dtype=torch.int64))
     elif not isinstance(source, str | os.PathLike):
         starts = Starts.of(game, reservoir(source, limit, seed))
@@ -67,4 +73,12 @@ def find_openings(game: Game, settings: Settings, skips: Skips) -> Starts:
     seed = settings.seed
     if settings.openings is None:
         return Starts.random(game, _RANDOM_OPENING, count=count, seed=seed + 2 * _STREAM)
+    if names_endgames(settings.openings):
+        return held_out_starts(game, None, min(count, MAX_ENDINGS))
     return Starts.from_file(game, Path(settings.openings), plies=_BOOK_OPENING, count=count, seed=seed, skips=skips)
+
+
+def find_puzzles(game: Game, source: FilePath, settings: Settings, skips: Skips) -> list[Puzzle]:
+    if names_endgames(source):
+        return held_out_mates(game, settings.limit or _POSITIONS)
+    return sample(game.read_puzzles(Path(source), skips), settings.limit, settings.seed)

@@ -11,6 +11,7 @@ from llmenv.common.errors import InputError
 from llmenv.common.files.text import FilePath
 from llmenv.common.limits import MAX_ANSWERS, MAX_GAMES, MAX_MOVES, MAX_ROWS
 from llmenv.games.game import Game
+from llmenv.games.held_out import names_endgames
 from llmenv.games.record import Record
 from llmenv.games.starts import Starts
 from llmenv.games.task_files import TaskLike
@@ -25,7 +26,7 @@ class Settings(PlayerOptions, arbitrary_types_allowed=True):
     """The default is the one on the model's card, else chess."""
 
     positions: SkipValidation[Starts | FilePath | Sequence[str | Record] | None] = None
-    """For validity: a file, one position or a list. By default, positions after random play."""
+    """For validity: a file, one position, a list or `endgames`. By default, positions after random play."""
     plies: tuple[NonNegativeInt, Annotated[int, Field(le=10_000)]] | None = None
     """How far into a game the positions lie. The default is 0–80 for random play, and anywhere in a file's games."""
     samples: Annotated[int, Field(ge=0, le=MAX_ANSWERS)] | None = None
@@ -41,12 +42,15 @@ class Settings(PlayerOptions, arbitrary_types_allowed=True):
     games: Annotated[int, Field(ge=0, le=MAX_GAMES)] = 0
     opponent: SkipValidation[PlayerLike] = "random"
     openings: FilePath | None = None
-    """A file that games start from. By default they start after four random plies."""
-    color: Literal["alternate", "mover"] = "alternate"
-    """The player takes each side of an opening in turn, or always the side that is to move."""
+    """A file that games start from, or `endgames`. By default they start after four random plies."""
+    color: Literal["alternate", "mover"] = Field(
+        default_factory=lambda given: "mover" if names_endgames(given.get("openings")) else "alternate"
+    )
+    """The player takes each side of an opening in turn, or always the side to move, as by default in `endgames`."""
     max_moves: Annotated[int, Field(ge=1, le=MAX_MOVES)] = 200
     """The player's moves before a game is truncated."""
     puzzles: FilePath | None = None
+    """A file of puzzles, or `endgames` for mates in one."""
     puzzle_samples: Annotated[int, Field(ge=1, le=10_000)] = 1
     """Tries of each puzzle, for pass@k."""
     engine: str | None = None

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from llmenv.common.errors import InputError
+from llmenv.games.held_out import ENDGAMES
 from llmenv.games.player import BasePlayer
 from llmenv.policies.language import LanguagePlayer
 from llmenv.policies.remote import EndpointPlayer
@@ -47,6 +48,8 @@ class RunOptions:
             name: self.located(value) if name in (*_INPUTS, "player", "players", "opponent") else value
             for name, value in self._as_named.items()
         }
+        if not (self._directory / ENDGAMES).is_file():  # A folder of that name, such as a run's, is no input.
+            self.values |= {name: ENDGAMES for name in _INPUTS if self._as_named.get(name) == ENDGAMES}
         if self.first_version == 1:
             self.values = upgrade_prompt(self.values, _trained_format(self.values.get("player")))
         if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:

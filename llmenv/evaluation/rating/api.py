@@ -21,6 +21,7 @@ from llmenv.evaluation.records import RecordWriter
 from llmenv.evaluation.run import Run
 from llmenv.evaluation.settings import Settings
 from llmenv.games.game import Game
+from llmenv.games.held_out import names_endgames
 from llmenv.games.player import BasePlayer
 from llmenv.players import PlayerLike, PlayerOptions, game_of
 from llmenv.runs.folder import RunFolder
@@ -69,6 +70,8 @@ def _play(stored: RunOptions) -> tuple[Ratings, Run]:
     settings = Settings.of(options) if options["games"] else None
     if settings is None or settings.games % 2:
         raise InputError(f"games must be an even number from 2 up, as each opening is played twice: {options['games']}")
+    if names_endgames(settings.openings):
+        raise InputError("a rating needs even openings, not won endings: play those with llmenv eval")
     check_outputs([settings.save_games, settings.report, plot], [*given, settings.openings], folder.file(""))
     game = find_game(settings.game or next(filter(None, map(game_of, given)), "chess"))
     find_openings(game, settings, Skips())

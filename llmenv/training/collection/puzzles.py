@@ -11,10 +11,10 @@ from llmenv.common.files.records import sample
 from llmenv.common.files.skips import Skips
 from llmenv.games import noise
 from llmenv.games.game import Game
-from llmenv.games.held_out import held_out_mates, is_held_out
+from llmenv.games.held_out import ENDGAMES, held_out_mates, is_held_out
 from llmenv.games.puzzle import Puzzle
 from llmenv.games.starts import Starts
-from llmenv.training.config.settings import ENDGAMES, TrainConfig
+from llmenv.training.config.settings import TrainConfig
 
 _READ = 12  # Puzzles for each that is measured, so that enough of them are held out.
 

@@ -11,8 +11,9 @@ from pydantic import BaseModel, ValidationError
 from llmenv.common.errors import InputError
 from llmenv.common.files.text import open_text
 from llmenv.common.options import option_types
+from llmenv.games.held_out import ENDGAMES
 from llmenv.prompting.options import upgrade_prompt
-from llmenv.training.config.settings import ENDGAMES, FORMAT_VERSION, TrainConfig
+from llmenv.training.config.settings import FORMAT_VERSION, TrainConfig
 
 BUILT_IN = Path(__file__).parents[1] / "recipes"
 MAX_CHARACTERS = 100_000

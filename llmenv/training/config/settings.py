@@ -10,11 +10,10 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 from llmenv.common.errors import InputError
 from llmenv.common.limits import MAX_GAMES, MAX_MOVES, MAX_ROWS
 from llmenv.common.options import Options, refuse_secrets
+from llmenv.games.held_out import ENDGAMES
 from llmenv.prompting.options import PromptOptions
 
 FORMAT_VERSION = 2
-ENDGAMES = "endgames"
-"""As `evaluation.puzzles`: mates in one in won endings, instead of a file."""
 
 
 def _ordered(plies: tuple[int, int]) -> tuple[int, int]:

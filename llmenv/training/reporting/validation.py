@@ -16,12 +16,12 @@ from llmenv.evaluation.puzzles import Puzzles, try_puzzles
 from llmenv.evaluation.records import RecordWriter
 from llmenv.evaluation.settings import Settings
 from llmenv.evaluation.validity import Validity
-from llmenv.games.held_out import held_out_starts
+from llmenv.games.held_out import ENDGAMES, held_out_starts
 from llmenv.games.player import BasePlayer
 from llmenv.games.puzzle import Puzzle
 from llmenv.policies.lm.token_player import TokenPlayer
 from llmenv.training.collection.puzzles import solver_positions
-from llmenv.training.config.settings import ENDGAMES, EvaluationConfig
+from llmenv.training.config.settings import EvaluationConfig
 
 
 class Validator:
