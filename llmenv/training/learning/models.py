@@ -48,8 +48,10 @@ def build_model(config: TrainConfig, game: Game, style: Style) -> tuple[Language
             # Weights that are never updated need no float32 copy.
             frozen = options.lora and not options.add_tokens
             dtype = torch.bfloat16 if bf16 and frozen and has_bf16(game.device) else torch.float32
-            lm, tokenizer, _, value_head = load_model(options.name, torch.device("cpu"), dtype, merge=not options.lora)
-            if options.clip_attention:
+            lm, tokenizer, card, value_head = load_model(
+                options.name, torch.device("cpu"), dtype, merge=not options.lora
+            )
+            if options.clip_attention and card.game is None:  # It would undo some of what a model has learnt.
                 clip_attention(lm)
             if options.add_tokens:
                 _add_tokens(lm, tokenizer, options.add_tokens, game, style)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from llmenv.policies.lm.heads import clip_attention
+from llmenv.policies.lm.loading import Card, Loaded, save_model
 from llmenv.policies.lm.probe import sample_tokens
 from tests.support import models
 from tests.support.runs import build
@@ -47,3 +48,10 @@ def test_auto_precision_keeps_float32_for_a_model_that_rounding_upsets(clip, bf1
     for each in (neox(3000).half(), models.tokenizer()):
         each.save_pretrained(tmp_path)
     assert build(**{"model.name": tmp_path, "model.clip_attention": clip}).learner.actor.bf16 is bf16
+
+
+def test_a_model_that_llmenv_trained_is_not_clipped_again(tmp_path):
+    lm = neox(3000)
+    save_model(tmp_path, Loaded(lm, models.tokenizer(), Card("chess", "pgn")))
+    found = build(**{"model.name": tmp_path, "model.clip_attention": True}).learner.actor.lm
+    torch.testing.assert_close(found.state_dict(), lm.state_dict(), rtol=0, atol=0)
