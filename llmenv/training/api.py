@@ -165,7 +165,8 @@ def _fingerprints(config: TrainConfig, folder: RunFolder, world: "World") -> dic
     from llmenv.runs.fingerprints import model_files, of_files
     from llmenv.runs.inputs import check_unchanged, file_digests
 
-    files = {"positions.file": config.positions.file, "warmup.file": config.warmup.file if config.warmup.steps else ""}
+    warmup_file = config.warmup.file if config.warmup.steps or config.ppo.shortlist else ""
+    files = {"positions.file": config.positions.file, "warmup.file": warmup_file}
     files["evaluation.puzzles"] = config.evaluation.puzzle_file
     found = file_digests(files) if world.main else {}
     frozen = config.model.lora or not config.model.train_embeddings

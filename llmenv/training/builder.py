@@ -122,7 +122,9 @@ class _Builder:
         if config.positions.file:
             origin = f"from a uniform sample of at most {MAX_PUZZLES:,} puzzles"
             self.remarks.append(self.pools.summary(origin if config.reward.puzzle or config.positions.rated else None))
-        warmup = self._warmup(learner, env, validator) if config.warmup.steps else None
+        warmup, held_out = self._warmup(learner, env) if config.warmup.steps else (None, [])
+        if warmup and held_out:
+            validator.extra["held_out_loss"] = partial(warmup.loss, held_out)
         if self.skips.count:
             self.remarks.append(self.skips.summary())
         name = Renderer(self.game, self.style).name
@@ -130,9 +132,7 @@ class _Builder:
         collector = self._collector(env, opponents)
         ppo = PPO(config.ppo, learner, env.format.reader.lexicon, config.env.legal_only, self.loss)
         if config.ppo.shortlist:
-            if env.format.renderer.reasoning and not (warmup and warmup.source.tokens):
-                raise InputError("with reasoning, ppo.shortlist needs a warm-up on text, whose tokens it lists")
-            ppo.restrict(collector.policy.sampling, warmup.tokens if warmup else set())
+            ppo.restrict(collector.policy.sampling, self._shortlist(warmup, learner, env))
         trainer = Trainer(
             config=config,
             world=self.world,
@@ -239,7 +239,24 @@ class _Builder:
             return ServerWindows(rollout, ppo.steps)
         return WindowCollector(rollout, ppo.steps, config.optimizer.tokens_per_pass)
 
-    def _warmup(self, learner: Learner, env: TokenEnv, validator: Validator) -> Warmup:
+    def _shortlist(self, warmup: Warmup | None, learner: Learner, env: TokenEnv) -> set[int]:
+        """The tokens that PPO samples beside those of moves."""
+        reasons = env.format.renderer.reasoning
+        if reasons and not warmup and (self.config.warmup.traces or self.config.warmup.file):
+            count = len(self.remarks)
+            warmup, _ = self._warmup(learner, env)
+            self.remarks[count:] = [
+                "PPO samples only the words that the warm-up would have taught. For others, set ppo.shortlist=false."
+            ]
+        if reasons and not (warmup and warmup.source.tokens):
+            raise InputError(
+                "with reasoning, ppo.shortlist takes its words from warmup.traces or from completions in warmup.file: "
+                "give one, or set ppo.shortlist=false"
+            )
+        return warmup.tokens if warmup else set()
+
+    def _warmup(self, learner: Learner, env: TokenEnv) -> tuple[Warmup, Targets | list[Encoded]]:
+        """The warm-up, and the examples that are set aside to measure it."""
         config, seed = self.config.warmup, derive(self.seed, Purpose.WARMUP)
         path, encoder = Path(config.file), ExchangeEncoder(env.format.renderer, env.format.vocabulary)
         source: TargetSource
@@ -261,10 +278,7 @@ class _Builder:
             held_out = source.sample(source.held_out, 256, seed=0) if source.held_out and not config.traces else []
         if config.traces and not isinstance(source, TextFile):
             source = Traced(source, encoder, config.traces, self._seat(config.teacher) if config.teacher else None)
-        warmup = Warmup(learner, source, env.format, config.batch, seed)
-        if held_out:
-            validator.extra["held_out_loss"] = partial(warmup.loss, held_out)
-        return warmup
+        return Warmup(learner, source, env.format, config.batch, seed), held_out
 
     def _scored_source(self, seed: int) -> ScoredPositions:
         config = self.config.warmup

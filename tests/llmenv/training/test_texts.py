@@ -171,3 +171,13 @@ def test_the_recipe_for_a_gpu_trains_a_tiny_qwen3_with_long_traces(tmp_path):
     assert all("puzzle_rate" in result.scores[stage] for stage in ("before", "warmup", "ppo"))
     adapter = load_file(result.folder / "adapter" / "adapter_model.safetensors")
     assert all(weight.any() for name, weight in adapter.items() if "lora_B" in name)
+
+
+def test_a_shortlist_has_the_words_of_a_warm_up_that_is_skipped(base):
+    settings = {"model.name": base, "positions.mate_share": 1, "ppo.shortlist": True} | THINKS
+    traced = settings | {"warmup.traces": "short", "warmup.teacher": "search"}
+    warmed, skipped = build(**traced), build(**traced | {"warmup.steps": 0})
+    assert skipped.warmup is None
+    assert skipped.ppo.sampling.shortlist.tokens.tolist() == warmed.ppo.sampling.shortlist.tokens.tolist()
+    with pytest.raises(InputError, match=r"give one, or set ppo\.shortlist=false"):
+        build(**settings | {"warmup.steps": 0})
