@@ -201,3 +201,10 @@ class Template:
 
 
 Style = Transcript | Grid | Template
+
+
+def asking(style: Style) -> object:
+    """What decides a first prompt and its answer."""
+    return (
+        (style.text, style.system, style.chat, style.notation, style.answer) if isinstance(style, Template) else style
+    )

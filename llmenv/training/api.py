@@ -128,12 +128,15 @@ def _default_recipe(settings: Mapping[str, Any]) -> str:
     model = flatten(settings).get("model.name")
     if not model or not isinstance(model, str | Path):
         return "quickstart"
+    from llmenv.games.styles import Template
     from llmenv.policies.lm.loading import load_tokenizer, read_card
     from llmenv.policies.lm.tiny import is_tiny
 
     format = read_card(model).format
     if format in ("pieces", "squares") and is_tiny(load_tokenizer(model)):
         return "quickstart" if format == "pieces" else "moves"
+    if isinstance(format, Template) and "pieces" in format.fields:
+        return "puzzles"
     return "pretrained" if format == "pieces" else "openings"
 
 

@@ -19,7 +19,7 @@ from llmenv.games.game import Game
 from llmenv.games.noise import derive
 from llmenv.games.player import BasePlayer
 from llmenv.games.starts import Starts
-from llmenv.games.styles import Template
+from llmenv.games.styles import Style, Template, asking
 from llmenv.players import PlayerLike, open_player
 from llmenv.policies.lm.loading import Card, read_card
 from llmenv.policies.lm.model import LanguageModel
@@ -82,6 +82,15 @@ def build_trainer(
     return builder.trainer(), builder.remarks
 
 
+def _format_warnings(game: Game, trained: str | Style | None, style: Style) -> list[str]:
+    """A warning if a model was `trained` on other prompts or answers than the run's. Functions cannot be compared."""
+    before = game.formats.get(trained) if isinstance(trained, str) else trained
+    if before is None or (isinstance(before, Template) and callable(before.text)) or asking(before) == asking(style):
+        return []
+    old, new = (Renderer(game, each).label for each in (before, style))
+    return [f"Warning: the model was trained on other prompts or answers (format {old}) than this run's ({new})."]
+
+
 class _Builder:
     def __init__(self, config: TrainConfig, world: World, extensions: Extensions, cleanup: ExitStack) -> None:
         self.config, self.world, self.extensions, self.cleanup = config, world, extensions, cleanup
@@ -94,13 +103,14 @@ class _Builder:
         self.game = find_game(extensions.game or config.game, world.device)
         card = read_card(config.model.name) if config.model.name else Card(self.game.name, config.model.format or None)
         prompt = config.prompt.model_copy(update={"template": extensions.template or config.prompt.template})
-        self.style = prompt.style(self.game, card.format if card.game == self.game.name else None)
+        trained = card.format if card.game == self.game.name else None
+        self.style = prompt.style(self.game, trained)
         self.terms, puzzles = self._reward_terms()
         self.pools = self._pools(puzzles)
         self.puzzles = measured_puzzles(self.game.to("cpu"), config, self.skips)
         self.servers = [self._server(url) for url in config.generator.url]
         self.model, self.tokenizer = models.build_model(config, self.game, self.style)
-        self.remarks: list[str] = []
+        self.remarks = _format_warnings(self.game, trained, self.style) if config.model.name else []
         context = min([self.model.max_context, *(server.base.context for server in self.servers)])
         if context < self.model.max_context:
             self.model.max_context = context

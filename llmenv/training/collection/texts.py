@@ -18,7 +18,7 @@ from llmenv.games import noise
 from llmenv.games.games import Games
 from llmenv.games.player import BasePlayer
 from llmenv.games.starts import Starts
-from llmenv.games.styles import Style, Template
+from llmenv.games.styles import asking
 from llmenv.policies.traces import check_style, write_traces
 from llmenv.prompting.exchange import Encoded, Exchange, ExchangeEncoder, as_reasoning
 from llmenv.prompting.options import PromptOptions
@@ -98,8 +98,8 @@ class TextFile(TargetSource):
         made = {}
         for text in sorted(stored):
             with suppress(InputError, ValueError, TypeError):  # A function or a template is stored only in outline.
-                made[text] = _asking(PromptOptions.of(json.loads(text)).style(self.game))
-        if made and len(made) == len(stored) and _asking(self.encoder.renderer.style) not in made.values():
+                made[text] = asking(PromptOptions.of(json.loads(text)).style(self.game))
+        if made and len(made) == len(stored) and asking(self.encoder.renderer.style) not in made.values():
             raise InputError(
                 f"{self.path}: its rows were made with the prompt options {min(made)}, so the run would be taught "
                 "other prompts or answers than it plays with: give the run those options, or the data set the run's"
@@ -172,13 +172,6 @@ def check_budget(examples: list[Encoded], budget: int, source: str) -> None:
             f"{source}: most completions reason for more than prompt.reasoning ({budget}) tokens, and the longest "
             f"in a sample for {max(lengths):,}: raise it"
         )
-
-
-def _asking(style: Style) -> object:
-    """What decides a first prompt and its answer."""
-    return (
-        (style.text, style.system, style.chat, style.notation, style.answer) if isinstance(style, Template) else style
-    )
 
 
 def _likely_tokens(examples: list[Encoded], encoder: ExchangeEncoder) -> set[int]:

@@ -80,7 +80,7 @@ class Monitor:
         size = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         budget = f"{config.minutes:g} minutes" if config.iterations is None else counted(config.iterations, "iteration")
         name = config.model.name or "the built-in model"
-        first = f"Training {name} ({size / 1e6:.1f}M weights) for {budget}, in {self.folder.path}"
+        first = f"Training {name} ({size / 1e6:.1f}M trainable weights) for {budget}, in {self.folder.path}"
         self.say("\n".join([first, *remarks]))
 
     def log(self, metrics: Metrics, progress: float) -> None:

@@ -181,3 +181,12 @@ def test_a_shortlist_has_the_words_of_a_warm_up_that_is_skipped(base):
     assert skipped.ppo.sampling.shortlist.tokens.tolist() == warmed.ppo.sampling.shortlist.tokens.tolist()
     with pytest.raises(InputError, match=r"give one, or set ppo\.shortlist=false"):
         build(**settings | {"warmup.steps": 0})
+
+
+def test_a_model_of_the_puzzles_recipe_keeps_it_and_another_prompt_gets_a_warning(base, tmp_path, capsys):
+    settings = PIPELINE | {"model.name": base, "prompt.reasoning": 64, "iterations": 0}
+    settings["model.name"] = llmenv.train("puzzles", out=tmp_path / "first", settings=settings).folder
+    again = llmenv.train(out=tmp_path / "again", settings=settings | {"warmup.steps": 0, "iterations": 1})
+    assert "puzzle_rate" in again.scores["ppo"] and "Warning" not in capsys.readouterr().err
+    llmenv.train("moves", out=tmp_path / "other", settings=settings | {"prompt.format": "fen", "prompt.reasoning": 0})
+    assert "other prompts or answers (format custom) than this run's (fen)" in capsys.readouterr().err
