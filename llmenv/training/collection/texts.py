@@ -15,13 +15,15 @@ from llmenv.common.files.records import sample
 from llmenv.common.files.skips import Skips
 from llmenv.common.quoting import counted
 from llmenv.games import noise
+from llmenv.games.fields import split_fields
 from llmenv.games.games import Games
 from llmenv.games.player import BasePlayer
 from llmenv.games.starts import Starts
-from llmenv.games.styles import asking
+from llmenv.games.styles import Template, asking
 from llmenv.policies.traces import check_style, write_traces
 from llmenv.prompting.exchange import Encoded, Exchange, ExchangeEncoder, as_reasoning
 from llmenv.prompting.options import PromptOptions
+from llmenv.prompting.renderer import Renderer
 from llmenv.prompting.turn import Turn
 from llmenv.training.collection.examples import TargetSource
 from llmenv.training.collection.positions import Pools
@@ -49,6 +51,12 @@ class TextFile(TargetSource):
         rows = sample(read_completions(path, self.game.position_name, skips), MAX_ROWS, seed=0)
         random.Random(0).shuffle(rows)
         self._check_options({row.options for row in rows} - {""})
+        has_messages = any(not isinstance(row.exchanges[0].prompt, str) for row in rows)
+        if has_messages and not getattr(encoder.vocabulary.tokenizer, "chat_template", None):
+            raise InputError(
+                f"{path} has messages, but the tokenizer {encoder.vocabulary.name} has no chat template: "
+                "give 'prompt' and 'completion' as plain text, or train a chat model"
+            )
         self._sampled = len(rows) == MAX_ROWS
         aside = {repr(row.exchanges[0].prompt) for row in rows[: min(_SAMPLE, len(rows) // 20)]}
         train = [row for row in rows if repr(row.exchanges[0].prompt) not in aside]
@@ -100,9 +108,10 @@ class TextFile(TargetSource):
             with suppress(InputError, ValueError, TypeError):  # A function or a template is stored only in outline.
                 made[text] = asking(PromptOptions.of(json.loads(text)).style(self.game))
         if made and len(made) == len(stored) and asking(self.encoder.renderer.style) not in made.values():
+            options = "the default prompt options" if min(made) == "{}" else f"the prompt options {min(made)}"
             raise InputError(
-                f"{self.path}: its rows were made with the prompt options {min(made)}, so the run would be taught "
-                "other prompts or answers than it plays with: give the run those options, or the data set the run's"
+                f"{self.path}: its rows were made with {options}, so the run would be taught other prompts or answers "
+                "than it plays with: make them again with the run's prompt options, or give the run theirs"
             )
 
     def _check(self, rows: list[TextRow]) -> list[str]:
@@ -118,10 +127,7 @@ class TextFile(TargetSource):
         long = sum(len(each.prompt) + len(each.completion) > self.limit for each in encoded)
         if 2 * long > len(encoded):
             raise InputError(f"{self.path}: most examples are longer than the context of {self.limit:,} tokens")
-        opener = self.encoder.renderer.opener.strip()
-        unmarked = sum(opener not in row.exchanges[0].completion for row in unseen)
-        remarks = [f"Warning: most completions lack {opener!r}, with which the run's answers begin."]
-        remarks *= bool(self.encoder.renderer.reasoning) and 2 * unmarked > len(unseen)
+        remarks = _mismatches([row.exchanges[0] for row in unseen], self.encoder.renderer)
         causes = {"show held-out positions": len(rows) - len(unseen), f"have over {self.limit:,} tokens": long}
         return remarks + [f"About {n / len(rows):.1%} {cause}, and are left out." for cause, n in causes.items() if n]
 
@@ -172,6 +178,25 @@ def check_budget(examples: list[Encoded], budget: int, source: str) -> None:
             f"{source}: most completions reason for more than prompt.reasoning ({budget}) tokens, and the longest "
             f"in a sample for {max(lengths):,}: raise it"
         )
+
+
+def _mismatches(exchanges: list[Exchange], renderer: Renderer) -> list[str]:
+    """A warning for each way in which most `exchanges` differ from a rollout's."""
+    opener, style = renderer.opener.strip(), renderer.style
+    texts = style.texts if isinstance(style, Template) else {}
+    beginning = split_fields(texts.get("text", ""))[0].strip()
+    counts = {
+        f"most rows are messages, but the run's prompts are plain text, in the format {renderer.label}": sum(
+            not (renderer.chat or isinstance(each.prompt, str)) for each in exchanges
+        ),
+        f"most prompts lack {beginning!r}, with which the run's begin": sum(
+            beginning not in _text_of(each) for each in exchanges
+        ),
+        f"most completions lack {opener!r}, with which the run's answers begin": sum(
+            opener not in each.completion for each in exchanges if renderer.reasoning
+        ),
+    }
+    return [f"Warning: {text}." for text, count in counts.items() if 2 * count > len(exchanges)]
 
 
 def _likely_tokens(examples: list[Encoded], encoder: ExchangeEncoder) -> set[int]:

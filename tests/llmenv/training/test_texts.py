@@ -1,6 +1,7 @@
 import json
 import re
 from copy import deepcopy
+from shutil import copytree, ignore_patterns
 
 import chess
 import pytest
@@ -128,6 +129,26 @@ def test_a_data_set_that_was_made_for_other_prompts_or_answers_is_refused(base, 
 def test_other_text_without_the_answers_marker_gets_a_warning(base, tmp_path):
     trainer = on_rows(base, tmp_path, [{"prompt": "a", "completion": "Hm. I play e4."}], **THINKS)
     assert "most completions lack '<answer>'" in trainer.warmup.source.summary()
+
+
+@pytest.mark.parametrize(
+    ("prompt", "warnings"),
+    [
+        ("Board kh8 Kg6 Qd1", []),
+        ("Find the mate.", ["most prompts lack 'Board'"]),
+        ([said("user", "Board kh8 Kg6 Qd1")], ["most rows are messages"]),
+    ],
+)
+def test_rows_that_ask_otherwise_than_the_run_get_a_warning(base, tmp_path, prompt, warnings):
+    trainer = on_rows(base, tmp_path, [{"prompt": prompt, "completion": " Qd8"}], **{"prompt.text": "Board {pieces}"})
+    assert re.findall(r"Warning: ([^,]*)", trainer.warmup.source.summary()) == warnings
+
+
+def test_messages_for_a_model_without_a_chat_template_name_the_file(base, tmp_path):
+    copytree(base, tmp_path / "plain", ignore=ignore_patterns("chat_template*"))
+    rows = [{"messages": [said("user", f"{number}"), said("assistant", "e4")]} for number in range(40)]
+    with pytest.raises(InputError, match=r"a\.jsonl has messages, .* no chat template: give 'prompt'"):
+        on_rows(tmp_path / "plain", tmp_path, rows)
 
 
 def test_traces_that_are_written_in_the_run_end_in_a_mate(base):
