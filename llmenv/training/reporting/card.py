@@ -13,6 +13,10 @@ from llmenv.training.reporting.result import TrainResult
 
 _MIRRORED = " The second player sees the board, and names squares, as if it were the first."
 _WHOLE_REPLY = "print(tokenizer.decode(reply))  # Its reasoning, then any answer. `llmenv play` also keeps the budget."
+_REASONED = """\
+reasoning, _, text = tokenizer.decode(reply).partition({opener!r})
+move = {reading}
+print(reasoning, "→", move)"""
 _CARD = """\
 ---
 {metadata}
@@ -36,7 +40,7 @@ This asks for {move}. Nothing holds the answer to the legal ones here; `llmenv p
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 name = "."  # This folder, or its name on the Hub.
-tokenizer = AutoTokenizer.from_pretrained(name)
+tokenizer = AutoTokenizer.from_pretrained(name, clean_up_tokenization_spaces=False)
 model = AutoModelForCausalLM.from_pretrained(name)
 prompt = tokenizer({prompt!r}, add_special_tokens=False, return_tensors="pt")
 tokens = model.generate(**prompt, max_new_tokens={tokens}, do_sample=False)
@@ -75,6 +79,8 @@ def model_card(config: TrainConfig, player: TokenPlayer, result: TrainResult) ->
         ends = "".join(f".replace({vocabulary.shown(stop)!r}, ' ')" for stop in vocabulary.stops)
         reading = f'(text{ends}.split() or [""])[0]'
     ending = f'text = "".join(map(tokenizer.decode, reply))\nmove = {reading}\nprint(move)'
+    if renderer.reasoning:  # Only a chat model ends its reply, and its thoughts may hold drafts of the answer.
+        ending = _WHOLE_REPLY if renderer.chat else _REASONED.format(opener=renderer.opener, reading=reading)
     return _CARD.format(
         metadata="\n".join(f"{key}: {json.dumps(value)}" for key, value in metadata.items()),
         game=game.name,
@@ -87,7 +93,7 @@ def model_card(config: TrainConfig, player: TokenPlayer, result: TrainResult) ->
         move=f"a move in `{result.position}`" if result.position else "the first move",
         prompt="".join(map(vocabulary.shown, prompt)),
         tokens=tokens,
-        ending=_WHOLE_REPLY if renderer.reasoning else ending,
+        ending=ending,
         recipe="\n".join(
             f"{key} = {_toml(value if key.startswith('prompt.') else _public(value))}"
             for key, value in changed.items()

@@ -1,6 +1,7 @@
 import json
 import re
 from copy import deepcopy
+from pathlib import Path
 from shutil import copytree, ignore_patterns
 
 import chess
@@ -211,3 +212,13 @@ def test_a_model_of_the_puzzles_recipe_keeps_it_and_another_prompt_gets_a_warnin
     assert "puzzle_rate" in again.scores["ppo"] and "Warning" not in capsys.readouterr().err
     llmenv.train("moves", out=tmp_path / "other", settings=settings | {"prompt.format": "fen", "prompt.reasoning": 0})
     assert "other prompts or answers (format custom) than this run's (fen)" in capsys.readouterr().err
+
+
+def test_the_card_of_a_model_that_reasons_stops_at_its_answer(base, tmp_path, monkeypatch):
+    row = {"prompt": "Go", "completion": " Hm. Play d1d8. Play a1a2."}
+    (rows := tmp_path / "a.jsonl").write_text(json.dumps(row))
+    settings = PIPELINE | {"model.name": base, "prompt.text": "Go{history}", "warmup.file": rows, "iterations": 0}
+    settings |= {"warmup.steps": 80, "warmup.lr": 0.02, "optimizer.whole_share": 1, "prompt.reasoning": 40}
+    monkeypatch.chdir(llmenv.train("puzzles", out=tmp_path / "run", settings=settings).folder / "model")
+    exec(Path("README.md").read_text().split("```python")[1].split("```")[0], names := {})
+    assert (names["reasoning"].strip(), names["move"]) == ("Hm.", "d1d8") and "a1a2" in names["text"]
