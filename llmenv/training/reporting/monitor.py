@@ -144,7 +144,7 @@ class Monitor:
             text = f"no attempt ended  {text}"
         recent = [line for line in self.history[-_RECENT:] if line.get("episodes")]
         if all(line["episode_length"] <= 1 for line in recent):
-            return text
+            return f"won {metrics['wins']:.0%}  {text}" if any(line["wins"] for line in recent) else text
         weights = [line["episodes"] for line in recent]
         shares = {key: fmean([line[key] for line in recent], weights) for key in ("wins", "draws", "losses")}
         return _RESULTS.format(**shares) + text

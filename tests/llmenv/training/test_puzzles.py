@@ -174,3 +174,10 @@ def test_generated_starts_in_stages_resume_exactly_and_reach_the_card(tmp_path):
     assert [line["starts_stage"] for line in longer if line["phase"] == "ppo"] == [1, 2, 2, 3, 3, 3]
     recipe = tomllib.loads((whole.folder / "model/README.md").read_text().split("````")[1].removeprefix("toml"))
     assert recipe["positions"]["stages"] == [{"weight": 1} | stage for stage in stages]
+
+
+def test_a_line_of_progress_has_the_share_of_one_move_episodes_that_were_won(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("llmenv.training.reporting.monitor._PAUSE", 0)
+    result = llmenv.train("moves", out=tmp_path, settings=SMALL | MATES | {"iterations": 1, "ppo.envs": 256})
+    (wins,) = (line["wins"] for line in result.metrics if line["phase"] == "ppo")
+    assert wins > 0 and f"won {wins:.0%}  legal" in capsys.readouterr().err
