@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -23,6 +23,8 @@ from llmenv.transforms.replies import Replies
 POTENTIAL_LIMIT = 30.0
 """In pawns. The potential of a won game, which no position exceeds."""
 
+_NEEDS_EVERY_REPLY = "turn.reply and turn.tokens are only for a function under llmenv.every_reply(f)"
+
 
 class PlayedMove(NamedTuple):
     """A legal move by the agent, in plain strings. A user's reward function gets one as `turn`."""
@@ -39,6 +41,14 @@ class PlayedMove(NamedTuple):
     """The game up to and including the move."""
     wins: bool
     """Whether the move wins the game."""
+
+    @property
+    def reply(self) -> NoReturn:
+        raise AttributeError(_NEEDS_EVERY_REPLY)
+
+    @property
+    def tokens(self) -> NoReturn:
+        raise AttributeError(_NEEDS_EVERY_REPLY)
 
 
 class AttemptedMove(NamedTuple):

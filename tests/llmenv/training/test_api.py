@@ -302,3 +302,9 @@ def test_an_iteration_in_which_no_attempt_ends_reports_no_rates(tmp_path, monkey
     assert [line.get("legal_rate") for line in found] == [None, None, 1, None]
     assert not [name for name in found[0] if name.startswith(("reward", "variety"))]
     assert capsys.readouterr().err.count("no attempt ended") == 3 and (tmp_path / "curves.png").exists()
+
+
+@pytest.mark.parametrize("name", ["reply", "tokens"])
+def test_a_reward_that_reads_the_reply_is_pointed_to_every_reply(name, tmp_path):
+    with pytest.raises(AttributeError, match=r"under llmenv\.every_reply"):
+        train(tmp_path, rewards={"mine": lambda turn: getattr(turn, name)})
