@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from llmenv.common.errors import InputError
+from llmenv.common.options import ENDGAMES
 from llmenv.games import noise
 from llmenv.games.game import Game
 from llmenv.games.puzzle import Puzzle
 from llmenv.games.starts import Starts, winning_moves
 
-ENDGAMES = "endgames"
-"""In place of a file: the held-out won endings, or as puzzles their mates in one."""
 MAX_ENDINGS = 20_000
 """The most won endings, or mates in one, that a model is measured on."""
 _HELD_OUT = 8  # One position in so many.

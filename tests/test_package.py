@@ -41,6 +41,11 @@ def test_help_imports_nothing_heavy():
     assert not {"torch", "transformers", "torchrl", "numpy"} & set(run(sys.executable, "-c", code, cwd=ROOT).split())
 
 
+def test_a_recipe_is_read_without_torch():
+    code = "import sys; from llmenv.training.api import load_recipe; load_recipe('puzzles', {}); print(*sys.modules)"
+    assert "torch" not in run(sys.executable, "-c", code, cwd=ROOT).split()
+
+
 def test_no_class_name_is_defined_twice():
     paths = [path for folder in ("llmenv", "games", "policies", "transforms") for path in (ROOT / folder).rglob("*.py")]
     texts = (path.read_text() for path in {path.resolve() for path in paths})

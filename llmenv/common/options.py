@@ -14,6 +14,8 @@ from llmenv.common.credentials import hide_secrets, is_secret
 from llmenv.common.errors import InputError
 from llmenv.common.quoting import quote
 
+ENDGAMES = "endgames"
+"""In place of a file: the held-out won endings, or as puzzles their mates in one."""
 _NEXT_OPTION = re.compile(r"(?=,\s*[A-Za-z][\w .-]*=)")
 _ONLY_OPTIONS = ("http://", "https://", "search,")  # In a command, a path or an engine's option, a comma may be text.
 

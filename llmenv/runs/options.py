@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from llmenv.common.errors import InputError
-from llmenv.games.held_out import ENDGAMES
+from llmenv.common.options import ENDGAMES
 from llmenv.games.player import BasePlayer
 from llmenv.policies.language import LanguagePlayer
 from llmenv.policies.remote import EndpointPlayer

@@ -9,9 +9,10 @@ from torch import Tensor
 from llmenv.common.errors import InputError
 from llmenv.common.files.records import sample
 from llmenv.common.files.skips import Skips
+from llmenv.common.options import ENDGAMES
 from llmenv.games import noise
 from llmenv.games.game import Game
-from llmenv.games.held_out import ENDGAMES, held_out_mates, is_held_out
+from llmenv.games.held_out import held_out_mates, is_held_out
 from llmenv.games.puzzle import Puzzle
 from llmenv.games.starts import Starts
 from llmenv.training.config.settings import TrainConfig

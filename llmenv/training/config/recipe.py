@@ -10,8 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from llmenv.common.errors import InputError
 from llmenv.common.files.text import open_text
-from llmenv.common.options import option_types
-from llmenv.games.held_out import ENDGAMES
+from llmenv.common.options import ENDGAMES, option_types
 from llmenv.prompting.options import upgrade_prompt
 from llmenv.training.config.settings import FORMAT_VERSION, TrainConfig
 

@@ -9,8 +9,7 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from llmenv.common.errors import InputError
 from llmenv.common.limits import MAX_GAMES, MAX_MOVES, MAX_ROWS
-from llmenv.common.options import Options, refuse_secrets
-from llmenv.games.held_out import ENDGAMES
+from llmenv.common.options import ENDGAMES, Options, refuse_secrets
 from llmenv.prompting.options import PromptOptions
 
 FORMAT_VERSION = 2

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from llmenv.common.errors import RunError
 from llmenv.common.files.skips import Skips
+from llmenv.common.options import ENDGAMES
 from llmenv.evaluation.answers import collect_answers
 from llmenv.evaluation.inputs import find_openings
 from llmenv.evaluation.matches import Match, play_games
@@ -16,7 +17,7 @@ from llmenv.evaluation.puzzles import Puzzles, try_puzzles
 from llmenv.evaluation.records import RecordWriter
 from llmenv.evaluation.settings import Settings
 from llmenv.evaluation.validity import Validity
-from llmenv.games.held_out import ENDGAMES, held_out_starts
+from llmenv.games.held_out import held_out_starts
 from llmenv.games.player import BasePlayer
 from llmenv.games.puzzle import Puzzle
 from llmenv.policies.lm.token_player import TokenPlayer
