@@ -133,6 +133,8 @@ class _Builder:
             origin = f"from a uniform sample of at most {MAX_PUZZLES:,} puzzles"
             self.remarks.append(self.pools.summary(origin if config.reward.puzzle or config.positions.rated else None))
         warmup, held_out = self._warmup(learner, env) if config.warmup.steps else (None, [])
+        if warmup and (summary := warmup.source.summary()):
+            self.remarks.append(summary)
         if warmup and held_out:
             validator.extra["held_out_loss"] = partial(warmup.loss, held_out)
         if self.skips.count:
@@ -253,11 +255,10 @@ class _Builder:
         """The tokens that PPO samples beside those of moves."""
         reasons = env.format.renderer.reasoning
         if reasons and not warmup and (self.config.warmup.traces or self.config.warmup.file):
-            count = len(self.remarks)
             warmup, _ = self._warmup(learner, env)
-            self.remarks[count:] = [
+            self.remarks.append(
                 "PPO samples only the words that the warm-up would have taught. For others, set ppo.shortlist=false."
-            ]
+            )
         if reasons and not (warmup and warmup.source.tokens):
             raise InputError(
                 "with reasoning, ppo.shortlist takes its words from warmup.traces or from completions in warmup.file: "
@@ -275,7 +276,6 @@ class _Builder:
             source = self._scored_source(seed)
         elif holds_completions(path):
             source = TextFile(path, encoder, self.pools, config.batch, self.model.max_context, seed, self.skips)
-            self.remarks.append(source.summary())
             held_out = source.held_out
         else:
             game = self.game.without_claims().to("cpu")
@@ -284,7 +284,6 @@ class _Builder:
             except InputError as error:
                 why = "it was read as games or puzzles, since it has no 'messages', 'prompt' or 'completion'"
                 raise InputError(f"{error} ({why})") from None
-            self.remarks.append(source.summary())
             held_out = source.sample(source.held_out, 256, seed=0) if source.held_out and not config.traces else []
         if config.traces and not isinstance(source, TextFile):
             source = Traced(source, encoder, config.traces, self._seat(config.teacher) if config.teacher else None)

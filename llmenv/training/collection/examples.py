@@ -59,6 +59,10 @@ class TargetSource(Stateful, ABC):
     @abstractmethod
     def draw(self, seed: int) -> Targets | list[Encoded]: ...
 
+    def summary(self) -> str:
+        """What to tell the user of a file's examples. Generated ones need nothing."""
+        return ""
+
     @cached_property
     def tokens(self) -> set[int]:
         """The tokens that a model is likely to write once it has learnt this text."""

@@ -165,6 +165,9 @@ class Traced(TargetSource):
         ]
         return self.encoder(exchanges)
 
+    def summary(self) -> str:
+        return self.source.summary()
+
     @cached_property
     def tokens(self) -> set[int]:
         return _likely_tokens(self._sample, self.encoder)
@@ -185,18 +188,14 @@ def _mismatches(exchanges: list[Exchange], renderer: Renderer) -> list[str]:
     opener, style = renderer.opener.strip(), renderer.style
     texts = style.texts if isinstance(style, Template) else {}
     beginning = split_fields(texts.get("text", ""))[0].strip()
-    counts = {
-        f"most rows are messages, but the run's prompts are plain text, in the format {renderer.label}": sum(
-            not (renderer.chat or isinstance(each.prompt, str)) for each in exchanges
-        ),
-        f"most prompts lack {beginning!r}, with which the run's begin": sum(
-            beginning not in _text_of(each) for each in exchanges
-        ),
-        f"most completions lack {opener!r}, with which the run's answers begin": sum(
-            opener not in each.completion for each in exchanges if renderer.reasoning
-        ),
-    }
-    return [f"Warning: {text}." for text, count in counts.items() if 2 * count > len(exchanges)]
+    half, found = len(exchanges) / 2, []
+    if not renderer.chat and sum(not isinstance(each.prompt, str) for each in exchanges) > half:
+        found.append(f"most rows are messages, but the run's prompts are plain text, in the format {renderer.label}")
+    if sum(beginning not in _text_of(each) for each in exchanges) > half:
+        found.append(f"most prompts lack {beginning!r}, with which the run's begin")
+    if renderer.reasoning and sum(opener not in each.completion for each in exchanges) > half:
+        found.append(f"most completions lack {opener!r}, with which the run's answers begin")
+    return [f"Warning: {text}." for text in found]
 
 
 def _likely_tokens(examples: list[Encoded], encoder: ExchangeEncoder) -> set[int]:
